@@ -1,0 +1,86 @@
+"""What the benchmarks share: running mpsearch cold, and publishing figures."""
+
+import json
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import referee
+
+from mpsearch import __version__
+from mpsearch.model.session import CORES
+from mpsearch.targets.processor import processor_name
+
+PUBLISHED = Path(__file__).parents[2] / "results" / "benchmarks"
+WORK = PUBLISHED / "work"
+DEMO = Path(__file__).parents[2] / "mpsearch" / "demo" / "model.onnx"
+
+
+def camvid(name: str, *, masks: bool, batch: int = 1, **more: Any) -> dict[str, Any]:
+    """The experiment for one benchmark model: a budget of 0.01 with masks, and 0.03 without."""
+    folder = referee.FIXTURES / "camvid"
+    data = {"images": str(folder / "images"), "calibration": str(folder / "calib")}
+    return {
+        "model": str(referee.source(name)),
+        "input": {"shape": [batch, *referee.SHAPE[1:]], "mean": referee.MEAN, "std": referee.STD},
+        "data": data | ({"masks": str(folder / "masks"), "ignore_index": 11} if masks else {}),
+        "max_miou_loss": 0.01 if masks else 0.03,
+        "target": "onnxruntime",
+    } | more
+
+
+def timed(*arguments: object, cwd: Path | None = None) -> tuple[float, float]:
+    """Runs a command. Returns its seconds, and the peak of its and its children's summed memory in GB."""
+    import psutil
+
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log:
+        process = psutil.Popen(list(map(str, arguments)), cwd=cwd, stdout=log, stderr=log)
+        while process.poll() is None:
+            try:
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+                process.wait(0.25)
+            except (psutil.TimeoutExpired, psutil.NoSuchProcess):
+                continue
+        if process.returncode:
+            log.seek(0)
+            raise subprocess.SubprocessError(log.read().decode()[-3000:])
+    return time.perf_counter() - start, peak / 1e9
+
+
+def search(label: str, experiment: dict[str, Any], *, cold: bool = True) -> dict[str, Any]:
+    """`mpsearch run` in a new folder with no caches. Returns its summary, with the whole command's time and memory."""
+    folder = WORK / label
+    if cold:
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "experiment.yaml").write_text(json.dumps(experiment | {"output": "run"}))
+    seconds, memory = timed(sys.executable, "-m", "mpsearch", "run", "experiment.yaml", cwd=folder)
+    summary = json.loads((folder / "run" / "summary.json").read_text())
+    return summary | {"wall_seconds": seconds, "peak_gb": memory, "folder": folder / "run"}
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def publish(name: str, figures: dict[str, Any], folder: Path = PUBLISHED) -> None:
+    machine = {
+        "cpu": processor_name(),
+        "cores": CORES,
+        "python": platform.python_version(),
+        "onnxruntime": onnxruntime.__version__,
+        "mpsearch": __version__,
+    }
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
+    text = json.dumps({"machine": machine} | rounded, indent=1) + "\n"
+    (folder / f"{name}.json").write_text(text)
+    print(text)

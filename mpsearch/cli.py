@@ -1,0 +1,142 @@
+"""The command line. Each command imports what it needs, so that --help is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpsearch import __version__
+from mpsearch.errors import InputError, MpsearchError
+
+app = typer.Typer(
+    help="Finds the fastest mixed-precision form of an ONNX model within an mIoU budget.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # they print local variables, and one of those may be a password
+)
+TargetOption = Annotated[str | None, typer.Option(help="auto, tensorrt or onnxruntime.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Only declares --version."""
+
+
+@app.command()
+def demo() -> None:
+    """Run the whole job on a bundled model and generated images, into results/demo."""
+    from mpsearch.demo import write_demo
+
+    run(write_demo(Path("results")))
+
+
+@app.command()
+def run(
+    experiment: Annotated[Path, typer.Argument(help="The experiment file.")],
+    workers: Annotated[int, typer.Option(min=1, help="How many local GPUs to search on.")] = 1,
+) -> None:
+    """Search and export. Run again, it resumes."""
+    from mpsearch import api, terminal
+
+    terminal.show_result(api.run(experiment, workers=workers))
+
+
+@app.command()
+def init(
+    model: Annotated[Path, typer.Argument(help="An ONNX file or a Paddle inference folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("experiment.yaml"),
+) -> None:
+    """Write a commented experiment file for a model."""
+    from mpsearch.scaffold import write_experiment
+
+    write_experiment(model, output)
+    print(f"Wrote {output}. Fill in data.images, confirm the preprocessing, then: mpsearch run {output}")
+
+
+@app.command()
+def build(
+    plan: Annotated[Path, typer.Argument(help="A run's plan.yaml, as saved or edited.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The default is build/ beside the plan.")
+    ] = None,
+    target: TargetOption = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Build with TensorRT-RTX for a GPU that is not here, such as sm89.")
+    ] = None,
+    images: Annotated[Path | None, typer.Option(help="Check on these images rather than the run's.")] = None,
+    masks: Annotated[Path | None, typer.Option(help="Masks for those images.")] = None,
+) -> None:
+    """Build a plan without searching, then check and time it."""
+    from mpsearch import api, terminal
+
+    terminal.show_result(
+        api.build(plan, output or plan.parent / "build", target=target, gpu=gpu, images=images, masks=masks)
+    )
+
+
+@app.command()
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A TensorRT engine or an ONNX file.")],
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Run it, and show each layer's share of the time.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    target: TargetOption = None,
+    shape: Annotated[str | None, typer.Option(help="For running a dynamic ONNX file, such as 1x3x512x512.")] = None,
+) -> None:
+    """Show the precision that each layer really has."""
+    import dataclasses
+    import json
+    import re
+
+    from mpsearch import inspection, terminal
+
+    sizes = tuple(map(int, re.findall(r"[1-9]\d*", shape))) if shape else None
+    kernels = inspection.inspect(file, profile=profile, target=target, shape=sizes)
+    if as_json:
+        rows = [dataclasses.asdict(kernel) | {"precision": kernel.precision} for kernel in kernels]
+        print(json.dumps({"detailed": any(kernel.op for kernel in kernels), "layers": rows}, indent=1))
+    else:
+        terminal.show_kernels(kernels, times=profile)
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
+    """Write a run's report.html again."""
+    from mpsearch.files import write_whole
+    from mpsearch.report.html import render
+    from mpsearch.report.summary import read_summary
+
+    write_whole(folder / "report.html", render(read_summary(folder)))
+    print(f"Wrote {folder / 'report.html'}")
+
+
+@app.command()
+def doctor() -> None:
+    """Show the runtimes here, and check which precisions work on them."""
+    from mpsearch import terminal
+    from mpsearch.doctor import examine
+
+    for title, findings in examine():
+        terminal.show_findings(title, findings)
+
+
+def main() -> None:
+    try:
+        app(prog_name="mpsearch")
+    except MpsearchError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        print(f"Error: {error}. Finished trials are kept; fix that and run again to resume.", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Images and masks, and the score of a model on them."""

@@ -1,0 +1,67 @@
+"""Runs a finished run's best model in this process."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpsearch.errors import BuildError, InputError
+from mpsearch.experiment import Target
+from mpsearch.report.summary import read_summary
+from mpsearch.report.text import deployable
+from mpsearch.targets.runtimes import open_runtime
+from mpsearch.targets.tensorrt import device
+
+
+class Model:
+    """Takes what the source model takes, preprocessed, and gives what it gives. Use it from one thread at a time."""
+
+    def __init__(self, folder: Path, threads: int | None) -> None:
+        summary = read_summary(folder)
+        self._inputs, self._on_gpu = summary["inputs"], summary["target"] == "tensorrt"
+        settings = Target(threads=threads or os.cpu_count() or 1, plugins=tuple(summary["plugins"]))
+        library = summary["runtime"]["library"].lower().replace("-", "_").replace(" ", "")
+        try:
+            self._engine = open_runtime(library, settings).load((folder / deployable(summary)).read_bytes())
+        except Exception as error:  # each runtime has types of its own
+            raise BuildError(
+                f"{folder / deployable(summary)} was built by {summary['runtime']['library']} {summary['runtime']['version']} for "
+                f"{summary['runtime']['device']}, and does not load here: {error} Build it here with `mpsearch build plan.yaml`."
+            ) from error
+
+    def __call__(self, *arrays: Any, **named: Any) -> np.ndarray | dict[str, np.ndarray]:
+        """Inputs are NumPy arrays, or anything with `__cuda_array_interface__`, which is read where it lies. The
+        result is a NumPy array, or a dict of them if the model has several outputs."""
+        given = dict(zip(self._inputs, arrays, strict=False)) | named
+        if given.keys() != self._inputs.keys() or len(arrays) + len(named) != len(given):
+            raise InputError(f"The model takes {', '.join(self._inputs)}: give each once, in that order or by name.")
+        outputs = self._engine.run({name: self._checked(name, value) for name, value in given.items()})
+        results = {name: np.array(values) if self._on_gpu else values for name, values in outputs.items()}
+        return results if len(results) > 1 else next(iter(results.values()))
+
+    def _checked(self, name: str, value: Any) -> Any:
+        wanted = self._inputs[name]
+        interface: Mapping[str, Any] | None = getattr(value, "__cuda_array_interface__", None)
+        shape = list(interface["shape"] if interface else np.shape(value))
+        fits = len(shape) == len(wanted["opt"]) and all(
+            a <= b <= c for a, b, c in zip(wanted["min"], shape, wanted["max"], strict=True)
+        )
+        if not fits:
+            allowed = wanted["opt"] if wanted["min"] == wanted["max"] else f"{wanted['min']} to {wanted['max']}"
+            raise InputError(f"'{name}' has shape {shape}, but the model was built for {allowed}.")
+        dtype = np.dtype(interface["typestr"]) if interface else np.asarray(value).dtype
+        if dtype != wanted["dtype"] and (interface or dtype.kind != np.dtype(wanted["dtype"]).kind):
+            raise InputError(
+                f"'{name}' is {dtype}, but the model takes {wanted['dtype']}, preprocessed as in the experiment."
+            )
+        if interface is None:
+            return np.ascontiguousarray(value, wanted["dtype"])
+        view = device.view(interface)
+        return view if self._on_gpu else view.numpy()
+
+
+def load(folder: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """`threads` is for ONNX Runtime, and defaults to one for each core."""
+    return Model(Path(folder), threads)

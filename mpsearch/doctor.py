@@ -1,0 +1,33 @@
+"""The runtimes on this machine, and what works on each."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from importlib import metadata
+
+from mpsearch.errors import MpsearchError
+from mpsearch.experiment import Target
+from mpsearch.targets.bench import Bench
+from mpsearch.targets.choose import INSTALL, TENSORRT_LIBRARIES, installed, open_tensorrt
+from mpsearch.targets.probe import Finding, survey
+
+
+def examine() -> Iterator[tuple[str, list[Finding]]]:
+    """A title and its findings for each runtime. TensorRT 10 also gets a self-test of its layer-level API."""
+    for library in TENSORRT_LIBRARIES:
+        if not installed(library):
+            yield f"{library}: not installed.", []
+            continue
+        try:
+            with closing(open_tensorrt(library, Target())) as bench:
+                yield str(bench.info), list(survey(bench))
+            if library == "tensorrt" and bench.info.version.startswith("10."):
+                with closing(Bench(library, Target(name="tensorrt", precision_api="layer"))) as bench:
+                    yield f"{bench.info}, through the layer-level API", list(survey(bench))
+        except MpsearchError as error:
+            version = next((metadata.version(name) for name in metadata.packages_distributions().get(library, ())), "")
+            offline = " It can still build for another machine: mpsearch build --gpu." * (library == "tensorrt_rtx")
+            yield f"{library} {version} is installed but cannot run here: {str(error).rstrip('.')}.{offline}", []
+    if not any(map(installed, TENSORRT_LIBRARIES)):
+        yield f"{INSTALL} to use a GPU.", []
+    with closing(Bench("onnxruntime", Target())) as bench:
+        yield str(bench.info), list(survey(bench))

@@ -1,0 +1,42 @@
+"""Writing files whole, and recognising them later."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+
+from mpsearch.errors import InputError
+
+FORMAT_VERSION = 1
+CACHE = Path("calib")  # under the working directory
+
+
+def write_whole(path: Path, content: bytes | str) -> None:
+    """Readers see the old file or the new one, never a part, whatever stops this process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def digest(*parts: object) -> str:
+    """SHA-256 of bytes as they are, and of anything else as JSON."""
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode())
+    return total.hexdigest()
+
+
+def check_format(version: object, where: object) -> None:
+    if str(version).isdecimal() and int(str(version)) > FORMAT_VERSION:
+        raise InputError(
+            f"{where} has format version {version}, and this mpsearch reads up to version {FORMAT_VERSION}. "
+            "Upgrade mpsearch to open it."
+        )

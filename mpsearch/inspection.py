@@ -1,0 +1,114 @@
+"""The precision that each layer of an engine or an ONNX file really has."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from mpsearch.errors import BuildError, InputError
+from mpsearch.experiment import Input, Target
+from mpsearch.model.graph import SEARCHABLE
+from mpsearch.model.inputs import resolve_inputs
+from mpsearch.model.source import load_source
+from mpsearch.targets import jobs
+from mpsearch.targets.base import Blueprint, Kernel
+from mpsearch.targets.choose import open_bench
+
+SIGNATURE = b"ftrt"  # how a serialized engine starts
+CONVERTING = ("QuantizeLinear", "DequantizeLinear", "Cast")
+TYPE_NAMES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8e4m3fn": "fp8", "undefined": ""}
+
+
+def inspect(
+    path: str | os.PathLike[str],
+    *,
+    profile: bool = False,
+    target: str | None = None,
+    shape: tuple[int, ...] | None = None,
+) -> list[Kernel]:
+    """A row for each kernel of an engine, or for each node of an ONNX file as it is written.
+
+    With `profile` or `target`, an ONNX file is built first, at `shape` if it is dynamic, and the rows are the kernels
+    that the runtime made of it. `profile` adds their times.
+    """
+    file = Path(path)
+    if not file.is_file():
+        raise InputError(f"{file} is not a file. Name an engine or an ONNX model.")
+    if target not in (None, "auto", "tensorrt", "onnxruntime"):
+        raise InputError(f"'{target}' is not a target. Use auto, tensorrt or onnxruntime.")
+    with file.open("rb") as stream:
+        is_engine = stream.read(4) == SIGNATURE or file.suffix.lower() in (".engine", ".plan", ".trt")
+    feed: dict[str, np.ndarray] = {}
+    built: Blueprint | bytes
+    if is_engine:
+        built, target = file.read_bytes(), "tensorrt"
+    else:
+        model = load_source(file).model
+        if not (profile or target):
+            return _as_written(model)
+        try:
+            inputs = resolve_inputs(model, [Input.model_validate({"shape": shape})] if shape else [])
+        except InputError as error:
+            raise InputError(
+                str(error).replace("input.shape", "--shape").replace(", or min, opt and max", "")
+            ) from None
+        built = Blueprint(model.SerializeToString(), {entry.name: entry.shape for entry in inputs})
+        feed = {entry.name: np.random.default_rng(0).random(entry.shape.opt).astype(entry.dtype) for entry in inputs}
+    try:
+        bench, _ = open_bench(Target.model_validate({"name": target or "auto"}))
+    except InputError as error:
+        cure = " An engine opens only on its own kind of GPU; without one, inspect its ONNX file."
+        raise InputError(str(error).rpartition(". ")[0] + "." + cure * is_engine) from None
+    with closing(bench), bench.build(built) as engine:
+        try:
+            return engine.do(jobs.kernels, feed if profile or bench.info.target == "onnxruntime" else None)
+        except BuildError as error:
+            cure = " An engine opens only with the TensorRT version and the kind of GPU that built it."
+            raise InputError(f"{bench.info} cannot open {file}: {error}{cure * is_engine}") from None
+
+
+def _as_written(model: onnx.ModelProto) -> list[Kernel]:
+    """A tensor that comes out of a DequantizeLinear, or goes only into a QuantizeLinear, counts as 8-bit."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    codes = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
+    codes |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    types = {
+        name: TYPE_NAMES.get(word := onnx.TensorProto.DataType.Name(code).lower(), word) for name, code in codes.items()
+    }
+    constants = {tensor.name for tensor in graph.initializer}
+    readers: dict[str, list[onnx.NodeProto]] = {}
+    for node in graph.node:
+        for name in node.input:
+            readers.setdefault(name, []).append(node)
+    as_read, rows, fused = dict(types), [], set()
+    for node in graph.node:
+        if node.op_type == "DequantizeLinear":
+            as_read[node.output[0]] = types.get(node.input[0], "")
+        if all(name in constants for name in node.input if name):
+            constants.update(node.output)
+        if node.output[0] in constants or node.output[0] in fused:
+            continue
+        last, following = node, readers.get(node.output[0], [])
+        if node.op_type in SEARCHABLE and len(following) == 1 and following[0].op_type in ("Relu", "Clip"):
+            last, following = following[0], readers.get(following[0].output[0], [])
+            fused.add(last.output[0])
+        conversion = node.op_type in CONVERTING
+        quantized = not conversion and following and all(reader.op_type == "QuantizeLinear" for reader in following)
+        rows.append(
+            Kernel(
+                node.name or node.output[0],
+                node.op_type,
+                tuple(dict.fromkeys(step.name or step.output[0] for step in (node, last))),
+                tuple((types if conversion else as_read).get(n, "") for n in node.input if n and n not in constants),
+                tuple(
+                    as_read.get(name, "")
+                    for name in node.input[1:2]
+                    if name in constants and node.op_type in SEARCHABLE
+                ),
+                (types.get((following[0] if quantized else last).output[0], ""),),
+                conversion,
+            )
+        )
+    return rows

@@ -1,0 +1,1 @@
+"""The ONNX model: loading, preparing and rewriting it."""

@@ -1,0 +1,76 @@
+"""A prepared model, with the shape of every tensor."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import onnxruntime as ort
+
+from mpsearch.model.graph import SEARCHABLE, Editor, attach_biases, export, is_float
+from mpsearch.model.inputs import ModelInput, Shape, ends, resample
+from mpsearch.model.session import CORES, session
+
+Feed = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Nothing edits `graph`: work on `edit()`. A tensor's own `shape` has None where it is dynamic."""
+
+    graph: gs.Graph
+    inputs: tuple[ModelInput, ...]
+    shapes: Mapping[str, Shape] = field(repr=False)  # at the `opt` input shape
+
+    @cached_property
+    def nodes(self) -> dict[str, gs.Node]:
+        return {node.name: node for node in self.graph.nodes}
+
+    @cached_property
+    def layers(self) -> dict[str, gs.Node]:
+        """The searchable layers, in running order."""
+        return {name: node for name, node in self.nodes.items() if node.op in SEARCHABLE and is_float(node.outputs[0])}
+
+    @cached_property
+    def view(self) -> Editor:
+        """For its questions only."""
+        return Editor(self.graph)
+
+    def size(self, tensor: str) -> int:
+        return math.prod(self.shapes.get(tensor, ()))
+
+    def edit(self) -> Editor:
+        return Editor(self.graph.copy())
+
+    def serialize(self) -> bytes:
+        return export(self.graph).SerializeToString()
+
+
+def annotate(model: onnx.ModelProto, inputs: Sequence[ModelInput], feed: Feed | None = None) -> Network:
+    """Shapes are measured by running the model, since inference gives up on shape arithmetic."""
+    graph = gs.import_onnx(onnx.shape_inference.infer_shapes(model))
+    attach_biases(graph)
+    editor = Editor(graph.copy())
+    tensors = [
+        tensor
+        for tensor in (*editor.graph.inputs, *(output for node in editor.graph.nodes for output in node.outputs))
+        if tensor.name and tensor.dtype is not None and tensor.type == "tensor_type"
+    ]
+    outputs = [editor.op("shape", "Shape", tensor) for tensor in tensors]
+    runner = session(
+        export(editor.graph, outputs=outputs),
+        graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+        execution_order=ort.ExecutionOrder.PRIORITY_BASED,  # takes each Shape at once, which frees its tensor
+        enable_cpu_mem_arena=False,
+        intra_op_num_threads=CORES,
+    )
+    feed = feed or {entry.name: np.ones(entry.shape.opt, entry.dtype) for entry in inputs}
+    measured = [runner.run(None, resample(feed, shapes)) for shapes in ends(inputs).values()]
+    own, shapes = graph.tensors(), {}
+    for tensor, seen in zip(tensors, zip(*measured, strict=True), strict=True):
+        shapes[tensor.name] = tuple(seen[0].tolist())
+        own[tensor.name].shape = [int(dims[0]) if len(set(dims)) == 1 else None for dims in zip(*seen, strict=False)]
+    return Network(graph, tuple(inputs), shapes)

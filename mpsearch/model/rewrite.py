@@ -1,0 +1,193 @@
+"""Rewrites into an equal graph with less to do. Each rule looks at one node and says whether it changed anything."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from mpsearch.model import weights
+from mpsearch.model.graph import Editor, constant, export, ints, producer, scalar
+from mpsearch.model.network import Feed, Network, annotate
+from mpsearch.model.padding import pad_depthwise
+from mpsearch.model.prepare import difference
+
+MIN_SAVING = 0.03  # of all multiplications: splitting a convolution adds layers, and so has to save this much
+TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
+
+
+def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> Network:
+    """Layers in `keep` stay as they are. A result that does not give `expected` is dropped."""
+    editor = Editor(network.graph.copy(), keep)
+    total = sum(_multiplications(network, node) for node in network.layers.values())
+
+    def conv_before_resize(editor: Editor, node: gs.Node) -> bool:
+        return _conv_before_resize(editor, node, network, MIN_SAVING * total)
+
+    changed = False
+    for rule in (_hard_swish, _fold_affine, _tokens_last, conv_before_resize, _merge_linear, pad_depthwise):
+        if sum(rule(editor, node) for node in list(editor.graph.nodes) if node.outputs and node.name not in keep):
+            changed = True
+            editor.tidy()
+    if not changed:
+        return network
+    rewritten = annotate(export(editor.graph), network.inputs, feed)
+    return network if difference(rewritten, feed, expected) else rewritten
+
+
+def _multiplications(network: Network, node: gs.Node) -> int:
+    return network.size(node.outputs[0].name) * weights.matrix(node)[0, 0].size if weights.has_weights(node) else 0
+
+
+def _with_constant(node: gs.Node) -> tuple[gs.Tensor, np.ndarray | None]:
+    """The computed operand of a binary operator, and the constant one."""
+    swap = int(node.op != "Div" and isinstance(node.inputs[0], gs.Constant))
+    return node.inputs[swap], constant(node, 1 - swap)
+
+
+def _hard_swish(editor: Editor, node: gs.Node) -> bool:
+    """x * HardSigmoid(x), or Paddle's x * Clip(x + 3, 0, 6) / 6, becomes one node."""
+    for x, gate in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
+        if squash := editor.private_producer(gate, "HardSigmoid"):
+            slope, middle = squash.attrs.get("alpha", 0.2), squash.attrs.get("beta", 0.5)
+            last = node if squash.inputs[0] is x and np.allclose((slope, middle), (1 / 6, 0.5)) else None
+        elif (squash := editor.private_producer(gate, "Clip")) and (
+            add := editor.private_producer(squash.inputs[0], "Add")
+        ):
+            last = editor.only_reader(node.outputs[0], "Div")
+            numbers = (scalar(add, 1), scalar(squash, 1), scalar(squash, 2), last and scalar(last, 1))
+            last = last if add.inputs[0] is x and numbers == (3, 0, 6, 6) else None
+        else:
+            continue
+        if last:
+            output = editor.remove(last)
+            node.op, node.inputs, node.outputs = "HardSwish", [x], [output]
+            return True
+    return False
+
+
+def _fold_affine(editor: Editor, node: gs.Node) -> bool:
+    """A constant scale or shift moves into the layer before it. A single number also passes reshapes on the way."""
+    if node.op == "BatchNormalization":
+        x, values = node.inputs[0], [tensor.values for tensor in node.inputs[1:] if isinstance(tensor, gs.Constant)]
+        if len(values) != 4 or x.shape is None:
+            return False
+        gamma, beta, mean, variance = (value.reshape(-1, *[1] * (len(x.shape) - 2)) for value in values)
+        scale = gamma / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
+        shift = beta - mean * scale
+    elif node.op in ("Mul", "Div", "Add") and (value := _with_constant(node)[1]) is not None:
+        x = _with_constant(node)[0]
+        scale = 1 / value if node.op == "Div" else value if node.op == "Mul" else np.ones_like(value)
+        shift = value if node.op == "Add" else np.zeros_like(value)
+    else:
+        return False
+    tensor = x
+    while scale.size == 1 and (step := editor.private_producer(tensor, "Reshape", "Transpose")):
+        tensor = step.inputs[0]
+    layer = editor.private_producer(tensor, "Conv", "ConvTranspose", "Gemm", "MatMul")
+    if layer is None or not weights.has_weights(layer) or x.shape is None or x.shape != node.outputs[0].shape:
+        return False
+    aligned = (1,) * (len(x.shape) - scale.ndim) + scale.shape
+    if scale.size > 1 and aligned[weights.channel_axis(layer)] != scale.size:
+        return False
+    matrix = weights.matrix(layer)
+    factors = np.broadcast_to(scale.ravel(), len(weights.bias(layer)))
+    weights.assign(
+        editor, layer, matrix * factors.reshape(*matrix.shape[:2], 1, 1), weights.bias(layer) * factors + shift.ravel()
+    )
+    x.inputs[0].outputs[0] = editor.remove(node)
+    return True
+
+
+def _tokens_last(editor: Editor, node: gs.Node) -> bool:
+    """Transformers flatten an image and then transpose it. The other way round, the transpose cancels with the one
+    that a channels-last convolution needs."""
+    if node.op != "Transpose" or list(node.attrs.get("perm", ())) != [0, 2, 1]:
+        return False
+    reshape = editor.private_producer(node.inputs[0], "Reshape")
+    image, flat = (reshape.inputs[0].shape, node.inputs[0].shape) if reshape else (None, None)
+    if not reshape or not image or not flat or len(image) != 4 or image[:2] != flat[:2] or image[1] is None:
+        return False
+    last = editor.op(node.name, "Transpose", reshape.inputs[0], perm=TO_NHWC)
+    editor.op(node.name, "Reshape", last, ints(0, -1, image[1]), into=editor.remove(node))
+    return True
+
+
+def _is_pointwise(node: gs.Node) -> bool:
+    plain = not any(node.attrs.get("pads", ())) and all(step == 1 for step in node.attrs.get("strides", ()))
+    return weights.kind(node) == "conv" and tuple(node.inputs[1].shape[2:]) == (1, 1) and plain
+
+
+def _conv_before_resize(editor: Editor, node: gs.Node, network: Network, worth: float) -> bool:
+    """A 1x1 convolution and an upsampling commute, so the convolution can run on the small image. After a Concat it
+    becomes a sum of convolutions, one for each part."""
+    if not _is_pointwise(node):
+        return False
+    concat = editor.private_producer(node.inputs[0], "Concat")
+    parts = list(concat.inputs) if concat and concat.attrs["axis"] in (1, -3) else [node.inputs[0]]
+    if any(part.name not in network.shapes for part in parts):
+        return False
+    resizes = [_upsampling(editor, part, network) for part in parts]
+    matrix, offsets = weights.matrix(node), weights.bias(node)
+    saved = len(offsets) * sum(network.size(r.outputs[0].name) - network.size(r.inputs[0].name) for r in resizes if r)
+    narrows = len(parts) == 1 and len(offsets) <= matrix.shape[2]
+    if not saved or not (narrows or saved >= worth):
+        return False
+    columns = np.split(matrix, np.cumsum([network.shapes[part.name][1] for part in parts])[:-1], axis=2)
+    terms = []
+    for index, (part, resize, block) in enumerate(zip(parts, resizes, columns, strict=True)):
+        is_last = index == len(parts) - 1
+        term = editor.op(node.name, "Conv", resize.inputs[0] if resize else part, node.inputs[1])
+        weights.assign(editor, term.inputs[0], block, offsets * is_last)
+        if is_last:
+            term.inputs[0].name = node.name
+        if resize:
+            resize.inputs[0] = term
+            if len(resize.inputs) > 3 and resize.inputs[3].name:
+                resize.inputs[3] = (
+                    editor.op(resize.name, "Where", np.arange(4) == 1, ints(len(offsets)), resize.inputs[3])
+                    if constant(resize, 3) is None
+                    else editor.constant(
+                        resize.name, np.where(np.arange(4) == 1, len(offsets), resize.inputs[3].values)
+                    )
+                )
+            term, _ = editor.detach(resize)
+        terms.append(term)
+    total = terms[0]
+    for term in terms[1:]:
+        total = editor.op(node.name, "Add", total, term)
+    total.inputs[0].outputs[0] = editor.remove(node)
+    return True
+
+
+def _upsampling(editor: Editor, tensor: gs.Tensor, network: Network) -> gs.Node | None:
+    node = editor.private_producer(tensor, "Resize")
+    if node is None or "axes" in node.attrs or node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    before, after = network.shapes.get(node.inputs[0].name, ()), network.shapes[tensor.name]
+    return node if before[:2] == after[:2] and math.prod(before) < math.prod(after) else None
+
+
+def _merge_linear(editor: Editor, node: gs.Node) -> bool:
+    """A 1x1 convolution straight after a MatMul or another convolution joins it, if that leaves fewer weights."""
+    if not _is_pointwise(node):
+        return False
+    transpose = editor.private_producer(node.inputs[0], "Transpose")
+    reshape = transpose and editor.private_producer(transpose.inputs[0], "Reshape")
+    if transpose and reshape and list(transpose.attrs.get("perm", ())) == TO_NCHW and constant(reshape, 1) is not None:
+        first = editor.private_producer(reshape.inputs[0], "MatMul", "Gemm")
+    else:
+        first, reshape = editor.private_producer(node.inputs[0], "Conv"), None
+    if first is None or weights.kind(first) not in ("conv", "matmul"):
+        return False
+    before, after = weights.matrix(first)[0], weights.matrix(node)[0, :, :, 0]
+    if len(before) != after.shape[1] or len(after) * before[0].size >= before.size + after.size:
+        return False
+    merged = np.tensordot(after.astype(np.float64), before, 1)[None]
+    weights.assign(editor, first, merged, after @ weights.bias(first) + weights.bias(node))
+    if reshape:
+        reshape.inputs[1] = editor.constant(reshape.name, np.append(reshape.inputs[1].values[:-1], len(after)))
+    last = producer(node.inputs[0])
+    assert last is not None
+    last.outputs[0] = editor.remove(node)
+    return True

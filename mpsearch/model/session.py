@@ -1,0 +1,50 @@
+"""ONNX Runtime on the CPU, which runs the FP32 model wherever the target does not matter."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import onnx
+import onnxruntime as ort
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def session(model: onnx.ModelProto | bytes, *, skip: Iterable[str] = (), **settings: Any) -> ort.InferenceSession:
+    """`settings` are fields of SessionOptions, and `skip` names graph optimizers to leave out."""
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session must not disturb a timed one
+    for key, value in {"intra_op_num_threads": 1, "log_severity_level": 4, **settings}.items():
+        setattr(options, key, value)
+    content = model if isinstance(model, bytes) else model.SerializeToString()
+    return ort.InferenceSession(
+        content, options, providers=["CPUExecutionProvider"], disabled_optimizers=set(skip), enable_fallback=False
+    )
+
+
+def share_cores(batch: int) -> tuple[int, int]:
+    """How many batches to run at once, and the threads for each. Few at once, since each holds its activations."""
+    lanes = max(1, min(CORES, 4 // batch))
+    return lanes, max(1, CORES // lanes)
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], lanes: int = min(CORES, 8)) -> Iterator[R]:
+    """An ordered map that, unlike Executor.map, reads and holds only a few items at a time."""
+    with ThreadPoolExecutor(lanes) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > lanes:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def reason(error: BaseException) -> str:
+    """A runtime's message on one line, without the source positions that ONNX Runtime puts in front."""
+    text = " ".join(str(error).split())
+    return text.split(" : ", 3)[-1][:600] if text.startswith("[ONNXRuntimeError]") else text[:600]

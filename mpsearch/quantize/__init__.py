@@ -1,0 +1,1 @@
+"""Calibration, and writing a plan into a graph."""

@@ -1,0 +1,79 @@
+"""Makes the calibration table, or finds it in the cache."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from mpsearch.data.samples import Samples
+from mpsearch.experiment import Calibration
+from mpsearch.files import CACHE, FORMAT_VERSION, digest, write_whole
+from mpsearch.model import weights
+from mpsearch.model.network import Network
+from mpsearch.model.prequantized import KnownScales
+from mpsearch.quantize import rounding, statistics
+from mpsearch.quantize.equalize import choose_gains, equalize
+from mpsearch.quantize.table import Table
+
+
+def cached_table(
+    network: Network, samples: Samples, indices: Sequence[int], settings: Calibration, known: KnownScales
+) -> bytes:
+    """The key covers all that the table depends on. The method is not in it: one table serves all four."""
+    key = digest(
+        FORMAT_VERSION,
+        network.serialize(),
+        [entry.shape.opt for entry in network.inputs],
+        samples.identity(indices),
+        [settings.equalize, settings.correct_weights, known.ranges, known.weights],
+    )
+    path = CACHE / f"table-{key[:24]}.npz"
+    if not path.is_file():
+        write_whole(path, calibrate(network, samples, indices, settings, known).serialize())
+    content = path.read_bytes()
+    Table.parse(content, path)
+    return content
+
+
+def calibrate(
+    network: Network, samples: Samples, indices: Sequence[int], settings: Calibration, known: KnownScales
+) -> Table:
+    table = Table()
+    if settings.equalize and not (known.ranges or known.weights):  # the user's scales are for the tensors as they are
+        table.gains.update(choose_gains(network, statistics.channel_peaks(network, samples, indices)))
+        network = equalize(network, table.gains)
+    found = statistics.gather(network, samples, indices)
+    table.extremes.update(found.extremes)
+    for name, counts in found.counts.items():
+        if np.isfinite(found.extremes[name]).all():
+            table.histograms[name] = np.array([np.flatnonzero(counts), counts[counts > 0]], np.uint32)
+    table.known_ranges.update({name: np.array(span) for name, span in known.ranges.items() if name in table.histograms})
+    for name, node in network.layers.items():
+        if weights.has_weights(node) and node.inputs[0].name in table.histograms:
+            moments = found.moments[node.inputs[0].name, weights.channel_axis(node)]
+            _round(table, node, moments, known.weights.get(name), correct=settings.correct_weights)
+    return table
+
+
+def _round(
+    table: Table, node: gs.Node, moments: statistics.Moments, given: list[float] | None, *, correct: bool
+) -> None:
+    matrix = weights.matrix(node)
+    kernel = tuple(node.inputs[1].shape[2:]) if node.op == "Conv" else ()
+    covariance = moments.covariance if len(matrix) == 1 else None
+    covariance = covariance if covariance is not None and np.isfinite(covariance).all() else None
+    scales = rounding.weight_scales(matrix, 127)
+    if given and len(given) in (1, len(scales)) and min(given) > 0:
+        own = np.broadcast_to(np.array(given, np.float32), scales.shape)
+        steps = rounding.in_steps(matrix, own)
+        if np.abs(steps - np.rint(steps).clip(-128, 127)).max() < 0.01:  # still on the user's grid, and it is symmetric
+            scales, correct = own, False
+    steps = rounding.in_steps(matrix, scales)
+    levels = rounding.round_weights(steps, kernel, covariance) if correct else np.rint(steps).astype(np.int8)
+    error = rounding.in_steps(levels - steps, 1 / scales)
+    table.weight_levels[node.name], table.weight_scales[node.name] = levels, scales
+    table.weight_noise[node.name] = np.array(
+        rounding.output_power(error, kernel, covariance) / max(rounding.output_power(matrix, kernel, covariance), 1e-30)
+    )
+    if correct:
+        table.input_means[node.name] = moments.mean.astype(np.float32)

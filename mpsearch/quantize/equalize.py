@@ -1,0 +1,115 @@
+"""Evens out the ranges of a tensor's channels, which share one 8-bit scale.
+
+A convolution's output channel can be multiplied by a gain if every convolution that reads it divides by the same.
+The function is unchanged, and nothing is added at inference.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
+
+from mpsearch.model import weights
+from mpsearch.model.graph import activations, constant, producer
+from mpsearch.model.network import Network
+
+STRENGTH = 0.75  # below 1, since a channel's range on a few images is only an estimate
+MAX_GAIN = 32
+FP16_MAX = 65504
+# f(gain * x) == gain * f(x), channel by channel.
+HOMOGENEOUS = frozenset({"Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"})
+
+
+def _is_convolution(node: gs.Node) -> bool:
+    return node.op in ("Conv", "ConvTranspose") and weights.has_weights(node)
+
+
+def _carriers(network: Network, node: gs.Node) -> list[gs.Tensor]:
+    """The inputs whose channel gains pass through this node into its output."""
+    inputs, channels = activations(node), network.shapes.get(node.outputs[0].name, ())[1:2]
+    alike = [
+        t
+        for t in inputs
+        if network.shapes.get(t.name, ())[1:2] == channels and len(t.shape) == len(node.outputs[0].shape)
+    ]
+    if node.op in HOMOGENEOUS and len(node.outputs) == 1 and alike == [node.inputs[0]]:
+        return alike
+    if node.op in ("Add", "Sub") and len(alike) == 2:
+        return alike
+    if node.op == "Concat" and node.attrs["axis"] == 1 and len(inputs) == len(node.inputs):
+        return inputs
+    if node.op == "Mul" and (len(inputs) == 2 or constant(node, 0) is not None or constant(node, 1) is not None):
+        gates = ("Sigmoid", "HardSigmoid")
+        return (
+            [t for t in alike if not ((source := producer(t)) and source.op in gates)][:1]
+            if inputs[1:] != inputs[:1]
+            else []
+        )
+    return []
+
+
+def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """`peaks` holds the largest magnitude in each channel of each feature map."""
+    starts = np.cumsum([1, *map(len, peaks.values())])  # channel 0 stands for "cannot change"
+    ids = {
+        name: np.arange(start, start + len(peak)) for (name, peak), start in zip(peaks.items(), starts, strict=False)
+    }
+    fixed = [t.name for t in network.graph.inputs] + list(network.view.exposed)
+    fixed += [name for name, peak in peaks.items() if not peak.max() < FP16_MAX / 2]
+    links, families = [], DisjointSet(ids)
+    for node in network.graph.nodes:
+        if _is_convolution(node):
+            continue
+        carriers = _carriers(network, node) if node.outputs[0].name in ids else []
+        carriers = carriers if all(tensor.name in ids for tensor in carriers) else []
+        fixed += [
+            t.name for t in (*node.inputs, *([] if carriers else node.outputs)) if not any(t is c for c in carriers)
+        ]
+        sources = [ids[tensor.name] for tensor in carriers]
+        for source in [np.concatenate(sources)] if node.op == "Concat" and sources else sources:
+            links.append((source, ids[node.outputs[0].name]))
+        for tensor in carriers:
+            families.merge(tensor.name, node.outputs[0].name)
+    for node in filter(_is_convolution, network.graph.nodes):  # both ends must be able to take a gain
+        fixed += [] if node.outputs[0].name in ids else [node.inputs[0].name]
+    links += [(ids[name], np.zeros_like(ids[name])) for name in fixed if name in ids]
+    left, right = np.concatenate([np.zeros((2, 1), int), *map(np.array, links)], axis=1)
+    _, group = connected_components(coo_matrix((np.ones(len(left)), (left, right)), (starts[-1],) * 2), directed=False)
+
+    # What a ReLU is about to cut away does not count.
+    counted = [
+        name
+        for name, tensor in network.graph.tensors().items()
+        if name in ids and not network.view.only_reader(tensor, "Relu")
+    ]
+    tops = dict.fromkeys(map(families.__getitem__, ids), 1e-30)
+    for name in counted:
+        tops[families[name]] = max(tops[families[name]], float(peaks[name].max()))
+    fill = np.zeros(group.max() + 1)
+    for name in counted:
+        np.maximum.at(fill, group[ids[name]], np.nan_to_num(peaks[name] / tops[families[name]], nan=1))
+    gain = np.where(fill > 0, np.minimum(np.maximum(fill, 1e-30) ** -STRENGTH, MAX_GAIN), 1)
+    gain[group[0]] = 1
+    return {
+        name: gain[group[channels]].astype(np.float32)
+        for name, channels in ids.items()
+        if (gain[group[channels]] != 1).any()
+    }
+
+
+def equalize(network: Network, gains: Mapping[str, np.ndarray]) -> Network:
+    editor = network.edit()
+    for node in filter(_is_convolution, editor.graph.nodes):
+        before, after = gains.get(node.inputs[0].name), gains.get(node.outputs[0].name)
+        if before is not None or after is not None:
+            matrix, bias = weights.matrix(node), weights.bias(node)
+            if before is not None:
+                matrix = matrix / before.reshape(len(matrix), 1, -1, 1)
+            if after is not None:
+                matrix, bias = matrix * after.reshape(len(matrix), -1, 1, 1), bias * after
+            weights.assign(editor, node, matrix, bias)
+    return replace(network, graph=editor.graph)

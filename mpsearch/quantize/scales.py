@@ -1,0 +1,165 @@
+"""The numbers of 8-bit tensors and weights, from the calibration table and a target's conventions."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import ml_dtypes
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from mpsearch.experiment import Calibration
+from mpsearch.model import weights
+from mpsearch.model.graph import activations, producer
+from mpsearch.model.network import Network
+from mpsearch.plan import Precision
+from mpsearch.quantize import rounding
+from mpsearch.quantize.histogram import Range
+from mpsearch.quantize.rules import Form
+from mpsearch.quantize.table import Table
+
+FP8_MAX = 448
+SMALLEST_FP16 = 2**-14  # that kernels do not flush to zero
+# These move values without changing them, so their output keeps the scale of their input.
+MOVES = frozenset(
+    {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Split", "Slice", "Gather", "DepthToSpace"}
+    | {"MaxPool", "ReduceMax"}
+)
+SATURATES: dict[str, Range] = {"HardSwish": (-3, np.inf), "Sigmoid": (-8, 8)}
+
+
+def moves_values(node: gs.Node) -> bool:
+    nearest = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
+    return (node.op in MOVES or nearest) and activations(node) == [node.inputs[0]]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """value = (level - zero) * scale"""
+
+    scale: float
+    zero: int
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class RoundedWeights:
+    levels: np.ndarray  # as (groups, outputs, inputs, taps)
+    scales: np.ndarray
+    bias: np.ndarray
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.levels.astype(np.float32) * self.scales.reshape(*self.levels.shape[:2], 1, 1)
+
+
+class Scales:
+    def __init__(self, network: Network, table: Table, settings: Calibration, *, unsigned: bool) -> None:
+        self.network, self.table, self.settings, self.unsigned = network, table, settings, unsigned
+        self._tensors = network.graph.tensors()
+        self._ranges: dict[str, Range] = {}
+
+    def _known(self, name: str) -> Range | None:
+        low, high = self.table.known_ranges.get(name, (0, 0))
+        symmetric = abs(low + high) <= (high - low) / 250
+        return (low, high) if high > low and self.unsigned else (-high, high) if high > low and symmetric else None
+
+    def root(self, name: str) -> str:
+        """The tensor where these values were computed."""
+        while name not in self.table.known_ranges and (node := producer(self._tensors[name])) and moves_values(node):
+            if node.inputs[0].name not in self.table.histograms:
+                break
+            name = node.inputs[0].name
+        return name
+
+    @cached_property
+    def _joined(self) -> dict[str, str]:
+        """The parts of a Concat that take its scale, which makes it a plain copy. They do if they lose little by it."""
+        joined: dict[str, str] = {}
+
+        def span(name: str) -> float:
+            low, high = self.table.extremes[name]
+            return max(high, 0) - min(low, 0) if self.unsigned else max(-low, high)
+
+        for node in reversed(self.network.graph.nodes):
+            whole = node.outputs[0].name
+            if node.op == "Concat" and whole in self.table.histograms and not self.table.known_ranges:
+                parts = [self.root(tensor.name) for tensor in node.inputs if tensor.name in self.table.histograms]
+                owner = joined.get(whole, whole)
+                free = [part for part in parts if part not in joined and not self._saturation(part)]
+                if len(free) == len(node.inputs) and all(span(part) > span(owner) / 2.5 for part in parts):
+                    joined |= dict.fromkeys(parts, owner)
+        return joined
+
+    def origins(self, name: str) -> list[str]:
+        """The tensors whose rounding is all that rounding this one amounts to."""
+        root = self.root(name)
+        node = producer(self._tensors[root])
+        owner = self._joined.get(root, root)
+        if node and node.op == "Concat" and all(t.name in self.table.histograms for t in node.inputs):
+            if all(self._joined.get(self.root(tensor.name)) == owner for tensor in node.inputs):
+                return [origin for tensor in node.inputs for origin in self.origins(tensor.name)]
+        return [root]
+
+    def _saturation(self, name: str) -> Range | None:
+        reader = self.network.view.only_reader(self._tensors[name], *SATURATES)
+        return SATURATES[reader.op] if reader else None
+
+    def span(self, name: str) -> Range:
+        root = self.root(name)
+        owner = self._joined.get(root, root)
+        if owner not in self._ranges:
+            self._ranges[owner] = self._known(owner) or self.table.histogram(owner).choose(
+                self.settings.method,
+                symmetric=not self.unsigned,
+                percentile=self.settings.percentile,
+                within=self._saturation(owner) or (-np.inf, np.inf),
+            )
+        return self._ranges[owner]
+
+    def grid(self, name: str, precision: Precision = "int8", float_type: Precision = "fp32") -> Grid:
+        low, high = self.span(name)
+        if precision == "fp8":  # its levels are spaced by magnitude, so clipping gains nothing
+            grid = Grid(
+                max(float(np.abs(self.table.extremes[self.root(name)]).max()), 1e-20) / FP8_MAX, 0, -FP8_MAX, FP8_MAX
+            )
+        elif not self.unsigned:
+            grid = Grid(high / 127, 0, -128, 127)
+        elif self._saturation(self.root(name)) == SATURATES["HardSwish"] and high < 700:
+            zero = int(255 * 3 / (high + 3))  # level 0 is exactly -3, which the 8-bit HardSwish relies on
+            grid = Grid(3 / zero, zero, 0, 255)
+        else:
+            grid = Grid((high - low) / 255, round(255 * -low / (high - low)), 0, 255)
+        scale = np.float16(max(grid.scale, SMALLEST_FP16)) if float_type == "fp16" else np.float32(grid.scale)
+        return Grid(float(scale), grid.zero, grid.low, grid.high)
+
+    def tensor_noise(self, name: str) -> float:
+        return self.table.histogram(name).noise(self.span(name), self._saturation(name) or (-np.inf, np.inf))
+
+    def weights(self, node: gs.Node, precision: Precision, form: Form) -> RoundedWeights:
+        matrix, bias = weights.matrix(node), weights.bias(node)
+        levels, scales = self.table.weight_levels[node.name], self.table.weight_scales[node.name]
+        top = FP8_MAX if precision == "fp8" else form.weight_limit
+        wanted = scales if top == 127 else rounding.weight_scales(matrix, top)
+        wanted = wanted if form.per_channel else np.full_like(wanted, wanted.max())
+        if form.float_type == "fp16":
+            wanted = np.maximum(wanted, SMALLEST_FP16).astype(np.float16).astype(np.float32)
+        if self.unsigned:  # the bias has to fit in 32 bits
+            wanted = np.maximum(wanted, np.abs(bias) / (self.grid(node.inputs[0].name).scale * 2**30)).astype(
+                np.float32
+            )
+        steps = rounding.in_steps(matrix, wanted).clip(-top, top)
+        if precision == "fp8":
+            levels = steps.astype(ml_dtypes.float8_e4m3fn)
+        else:
+            levels = np.where((wanted == scales).reshape(*levels.shape[:2], 1, 1), levels, np.rint(steps)).astype(
+                np.int8
+            )
+        rounded = RoundedWeights(levels, wanted, bias)
+        if node.name not in self.table.input_means:
+            return rounded
+        means = self.table.input_means[node.name].reshape(len(matrix), 1, -1)
+        shift = ((rounded.values - matrix).sum(3) * means).sum(2).ravel()
+        overlap = math.prod(node.attrs.get("strides", ())) if node.op == "ConvTranspose" else 1
+        return RoundedWeights(levels, wanted, (bias - shift / overlap).astype(np.float32))

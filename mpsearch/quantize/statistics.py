@@ -1,0 +1,144 @@
+"""Runs the FP32 model over the calibration images and gathers what its tensors hold.
+
+Tensors are reduced inside the graph, so memory does not grow with the number of layers or of images.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_graphsurgeon as gs
+import onnxruntime as ort
+from threadpoolctl import threadpool_limits
+
+from mpsearch.data.samples import Samples
+from mpsearch.model import weights
+from mpsearch.model.graph import Editor, export, ints, is_float
+from mpsearch.model.inputs import batch_size
+from mpsearch.model.network import Network
+from mpsearch.model.session import in_parallel, session, share_cores
+from mpsearch.quantize.histogram import bin_counts
+
+SAMPLED_VALUES = 24_000  # of each tensor in each image
+SAMPLED_POSITIONS = 128  # for the covariance of a layer's input channels
+MAX_COVARIANCE = 2048  # channels
+
+
+@dataclass
+class Moments:
+    """Of a layer's input channels."""
+
+    count: int = 0
+    total: np.ndarray | float = 0.0
+    products: np.ndarray | None = None
+
+    @property
+    def mean(self) -> np.ndarray:
+        return np.asarray(self.total) / self.count
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        if self.products is None:
+            return None
+        spread = self.products / self.count - np.outer(self.mean, self.mean)
+        trust = self.count / (self.count + len(spread))  # few samples show correlations that are not there
+        return trust * spread + np.diag(
+            (1 - trust) * np.abs(np.diag(spread)) + 1e-4 * np.diag(self.products) / self.count
+        )
+
+
+@dataclass
+class Statistics:
+    extremes: dict[str, np.ndarray] = field(default_factory=dict)
+    counts: dict[str, np.ndarray] = field(default_factory=dict)
+    moments: dict[tuple[str, int], Moments] = field(default_factory=dict)  # by tensor and channel axis
+
+
+def _float_tensors(editor: Editor, network: Network) -> list[gs.Variable]:
+    tensors = (*editor.graph.inputs, *(tensor for node in editor.graph.nodes for tensor in node.outputs))
+    return [
+        tensor for tensor in tensors if is_float(tensor) and tensor.name in network.shapes and network.size(tensor.name)
+    ]
+
+
+def _stream(
+    editor: Editor, wanted: Mapping[object, gs.Variable], samples: Samples, indices: Sequence[int]
+) -> Iterator[dict]:
+    lanes, threads = share_cores(batch_size(samples.inputs))
+    runner = session(
+        export(editor.graph, outputs=list(wanted.values())),
+        intra_op_num_threads=threads,
+        execution_order=ort.ExecutionOrder.PRIORITY_BASED,
+        enable_mem_pattern=False,
+    )
+    for values in in_parallel(lambda batch: runner.run(None, samples.feed(batch)), samples.batches(indices), lanes):
+        yield dict(zip(wanted, values, strict=True))
+
+
+def channel_peaks(network: Network, samples: Samples, indices: Sequence[int]) -> dict[str, np.ndarray]:
+    """The largest magnitude in each channel of each feature map."""
+    editor = network.edit()
+    wanted: dict[object, gs.Variable] = {}
+    for tensor in _float_tensors(editor, network):
+        if len(tensor.shape) >= 3 and tensor.shape[1] is not None:
+            axes = ints(*range(2, len(tensor.shape)))
+            wanted |= {
+                (tensor.name, op): editor.op("peak", op, tensor, axes, keepdims=0) for op in ("ReduceMin", "ReduceMax")
+            }
+    peaks: dict[str, np.ndarray] = {}
+    for found in _stream(editor, wanted, samples, indices) if wanted else ():
+        for (name, _), values in found.items():
+            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(values).max(0))
+    return peaks
+
+
+def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statistics:
+    editor, random, batch = network.edit(), np.random.default_rng(0), batch_size(samples.inputs)
+    layers = [node for node in network.layers.values() if weights.has_weights(node)]
+    read = {(node.inputs[0].name, weights.channel_axis(node)) for node in layers}
+    dense = {node.inputs[0].name for node in layers if weights.kind(node) != "grouped conv"}
+    wanted: dict[object, gs.Variable] = {}
+
+    def some(count: int, limit: int) -> np.ndarray:
+        return np.arange(count) if count <= limit else np.sort(random.choice(count, limit, replace=False))
+
+    for tensor in _float_tensors(editor, network):
+        name, shape = tensor.name, network.shapes[tensor.name]
+        flat = editor.op("sample", "Reshape", tensor, ints(-1))
+        wanted[name, "low"] = editor.op("sample", "ReduceMin", flat, keepdims=0)
+        wanted[name, "high"] = editor.op("sample", "ReduceMax", flat, keepdims=0)
+        if (
+            not network.view.only_reader(tensor, "Relu")
+            or tensor.inputs == []
+            or tensor.inputs[0].op not in ("Conv", "Add")
+        ):
+            wanted[name, "values"] = editor.op(
+                "sample", "GatherElements", flat, some(network.size(name), SAMPLED_VALUES * batch)
+            )
+        for axis in (axis for axis in (1, -1) if (name, axis) in read):
+            inner = math.prod(shape[2:]) if axis == 1 else 1
+            outer, within = np.divmod(some(network.size(name) // shape[axis], SAMPLED_POSITIONS * batch), inner)
+            places = (outer[:, None] * shape[axis] + np.arange(shape[axis])) * inner + within[:, None]
+            picked = editor.op("sample", "GatherElements", flat, places.ravel())
+            wanted[name, axis] = editor.op("sample", "Reshape", picked, ints(-1, shape[axis]))
+
+    found = Statistics()
+    with threadpool_limits(1):
+        for values in _stream(editor, wanted, samples, indices):
+            for (name, what), array in values.items():
+                if what in ("low", "high"):
+                    low, high = found.extremes.get(name, (array, array))
+                    found.extremes[name] = np.array([np.minimum(low, array), np.maximum(high, array)])
+                elif what == "values":
+                    found.counts[name] = found.counts.get(name, 0) + bin_counts(array).astype(np.uint32)
+                else:
+                    moments = found.moments.setdefault((name, what), Moments())
+                    moments.count += len(array)
+                    moments.total += array.sum(0, dtype=np.float64)
+                    if name in dense and array.shape[1] <= MAX_COVARIANCE:
+                        products = array.T @ array
+                        moments.products = (
+                            products.astype(float) if moments.products is None else moments.products + products
+                        )
+    return found

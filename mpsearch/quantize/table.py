@@ -1,0 +1,53 @@
+"""The calibration table: all that was learned from the calibration images, in one .npz file."""
+
+import io
+import zipfile
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+
+from mpsearch.errors import InputError
+from mpsearch.files import FORMAT_VERSION, check_format
+from mpsearch.quantize.histogram import Histogram
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`gains` applies to the model as prepared, and everything else to the model that they equalize."""
+
+    gains: Arrays = field(default_factory=dict)  # by tensor: a factor for each channel
+    extremes: Arrays = field(default_factory=dict)  # by tensor: minimum and maximum
+    histograms: Arrays = field(default_factory=dict)  # by tensor: bins and their counts
+    known_ranges: Arrays = field(default_factory=dict)  # by tensor: what the user's own scales cover
+    input_means: Arrays = field(default_factory=dict)  # by layer: one for each input channel
+    weight_levels: Arrays = field(default_factory=dict)  # by layer: INT8 weights as (groups, outputs, inputs, taps)
+    weight_scales: Arrays = field(default_factory=dict)  # by layer: one for each output channel
+    weight_noise: Arrays = field(default_factory=dict)  # by layer: the relative error power that they add
+
+    def histogram(self, tensor: str) -> Histogram:
+        (bins, counts), (low, high) = self.histograms[tensor], self.extremes[tensor]
+        return Histogram(bins, counts, float(low), float(high))
+
+    def serialize(self) -> bytes:
+        arrays = {"format_version": np.array(FORMAT_VERSION)}
+        for part in fields(self):
+            entries = getattr(self, part.name)
+            arrays[part.name] = np.array(list(entries), str)
+            arrays |= {f"{part.name}.{number}": values for number, values in enumerate(entries.values())}
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        return buffer.getvalue()
+
+    @classmethod
+    def parse(cls, content: bytes, where: object) -> "Table":
+        try:
+            with np.load(io.BytesIO(content)) as arrays:
+                check_format(arrays["format_version"], where)
+                names = {part.name: arrays[part.name].tolist() for part in fields(cls)}
+                return cls(**{p: {name: arrays[f"{p}.{n}"] for n, name in enumerate(names[p])} for p in names})
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            raise InputError(
+                f"{where} is damaged or not a calibration table. Delete it, and run the search again."
+            ) from None

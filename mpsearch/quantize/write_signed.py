@@ -1,0 +1,46 @@
+"""Q/DQ as TensorRT fuses it: symmetric, on the inputs of weighted layers and on skips, one pair for each tensor."""
+
+import ml_dtypes
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from mpsearch.model import weights
+from mpsearch.plan import Precision
+from mpsearch.quantize.placement import Layout, Placement, Site
+from mpsearch.quantize.write_float import CONVERSION, DTYPES, FloatWriter
+
+LEVELS: dict[Precision, type] = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}
+
+
+class SignedWriter(FloatWriter):
+    def __init__(self, layout: Layout, placement: Placement) -> None:
+        super().__init__(layout, placement)
+        self._pairs: dict[tuple[str, Precision, Precision], gs.Tensor] = {}
+
+    def _pair(
+        self, tensor: gs.Tensor | np.ndarray, scale: np.ndarray, precision: Precision, **axis: int
+    ) -> gs.Variable:
+        numbers = [
+            self.editor.constant(CONVERSION, values) for values in (scale, np.zeros(scale.shape, LEVELS[precision]))
+        ]
+        levels = self.editor.op(CONVERSION, "QuantizeLinear", tensor, *numbers, **axis)
+        return self.editor.op(CONVERSION, "DequantizeLinear", levels, *numbers, **axis)
+
+    def write(self, node: gs.Node) -> None:
+        original, float_type = self.layout.network.nodes[node.name], self.placement.float_types[node.name]
+        dtype = DTYPES[float_type]
+        for index, tensor in enumerate(node.inputs):
+            if precision := self.placement.sites.get(Site("read", node.name, index)):
+                key = (tensor.name, precision, float_type)
+                if key not in self._pairs:
+                    scale = np.array(self.scales.grid(*key).scale, dtype)
+                    self._pairs[key] = self._pair(self.typed(tensor, float_type), scale, precision)
+                node.inputs[index] = self._pairs[key]
+        precision = self.placement.sites.get(Site("weights", node.name))
+        if precision and (form := self.layout.form(original, precision)):
+            rounded = self.scales.weights(original, precision, form)
+            weights.assign(self.editor, node, rounded.values, rounded.bias)
+            scale = np.asarray(rounded.scales if form.per_channel else rounded.scales[0], dtype)
+            axis = {"axis": weights.output_axis(node)} if form.per_channel else {}
+            node.inputs[1] = self._pair(node.inputs[1].values.astype(dtype), scale, precision, **axis)
+        super().write(node)

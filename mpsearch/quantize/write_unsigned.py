@@ -1,0 +1,172 @@
+"""Q/DQ as ONNX Runtime's CPU kernels fuse it: unsigned activations, on inputs and outputs, with a 32-bit bias."""
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from mpsearch.model import weights
+from mpsearch.model.graph import activations, ints
+from mpsearch.quantize import resize
+from mpsearch.quantize.placement import Layout, Placement, Site
+from mpsearch.quantize.scales import Grid, moves_values
+from mpsearch.quantize.write_float import CONVERSION, FloatWriter
+
+# Between a DQ and a Q, ONNX Runtime turns these into 8-bit kernels unasked.
+FUSED_UNASKED = frozenset(
+    {"Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Mul", "Concat", "Where", "Softmax", "Sigmoid", "LeakyRelu"}
+    | {"AveragePool", "GlobalAveragePool", "Resize"}
+)
+MAX_POOL_TAPS = 49
+
+
+def pads_input(node: gs.Node) -> bool:
+    """The fast convolution kernel takes input channels four at a time."""
+    return weights.kind(node) == "conv" and node.inputs[1].shape[1] % 4 > 0 and node.inputs[1].shape[0] >= 8
+
+
+def _pools_as_convolution(node: gs.Node) -> bool:
+    if node.op != "AveragePool" or node.inputs[0].shape[1] is None or node.attrs.get("ceil_mode"):
+        return False
+    even = node.attrs.get("count_include_pad") or not (
+        any(node.attrs.get("pads", ())) or "SAME" in node.attrs.get("auto_pad", "")
+    )
+    return bool(even) and math.prod(node.attrs["kernel_shape"]) <= MAX_POOL_TAPS
+
+
+class UnsignedWriter(FloatWriter):
+    def __init__(self, layout: Layout, placement: Placement) -> None:
+        super().__init__(layout, placement)
+        self._levels: dict[str, gs.Variable] = {}
+
+    def _convert(
+        self, op: str, tensor: gs.Tensor | np.ndarray, grid: Grid, into: gs.Variable | None = None
+    ) -> gs.Variable:
+        return self.editor.op(CONVERSION, op, tensor, np.float32(grid.scale), np.uint8(grid.zero), into=into)
+
+    def _levels_of(self, tensor: gs.Tensor) -> gs.Variable:
+        if tensor.name not in self._levels:
+            self._levels[tensor.name] = self._convert("QuantizeLinear", tensor, self.scales.grid(tensor.name))
+        return self._levels[tensor.name]
+
+    def _rounded(self, tensor: gs.Tensor) -> gs.Variable:
+        if isinstance(tensor, gs.Constant):  # a single number, which one step of the right size gives exactly
+            value = tensor.values.item()
+            level = np.full(tensor.shape, 1 + np.sign(value), np.uint8)
+            return self._convert("DequantizeLinear", level, Grid(abs(value) or 1.0, 1, 0, 255))
+        return self._convert("DequantizeLinear", self._levels_of(tensor), self.scales.grid(tensor.name))
+
+    def _finish(self, levels: gs.Variable, output: gs.Variable) -> None:
+        self._levels[output.name] = levels
+        self._convert("DequantizeLinear", levels, self.scales.grid(output.name), into=output)
+
+    def write(self, node: gs.Node) -> None:
+        original = self.layout.network.nodes[node.name]
+        if self.placement.precisions[node.name] != "int8":
+            self._keep_float(node, original)
+            super().write(node)
+            return
+        if resize.is_upsampling(original) and self.scales.grid(node.inputs[0].name) == self.scales.grid(
+            node.outputs[0].name
+        ):
+            self._finish(
+                resize.by_gather(self.editor, original, self._levels_of(node.inputs[0])), self.editor.remove(node)
+            )
+            return
+        if weights.has_weights(original):
+            self._weighted(node, original)
+        elif node.op == "HardSwish":
+            self._hard_swish(node)
+        elif node.name in self.layout.units:
+            count = 1 if moves_values(original) else len(node.inputs)
+            node.inputs = [*map(self._rounded, node.inputs[:count]), *node.inputs[count:]]
+            if _pools_as_convolution(original):
+                self._pool_as_convolution(node, original.inputs[0].shape[1])
+        for index, tensor in enumerate(node.outputs):
+            if Site("tensor", tensor.name) in self.placement.sites:
+                raw, _ = self.editor.detach(node, index)
+                self._finish(self._convert("QuantizeLinear", raw, self.scales.grid(tensor.name)), tensor)
+
+    def _keep_float(self, node: gs.Node, original: gs.Node) -> None:
+        """A copy of one input hides the pattern that would make a float node an 8-bit one."""
+        if node.op not in FUSED_UNASKED or (node.op == "Resize" and not moves_values(original)):
+            return
+        inputs, readers = activations(original), self.layout.feeds.get(node.name, ())
+        after_8bit = inputs and all(Site("tensor", tensor.name) in self.placement.sites for tensor in inputs)
+        if after_8bit and (
+            node.op in ("MatMul", "Gemm") or any(self.placement.precisions[name] == "int8" for name in readers)
+        ):
+            smallest = min(inputs, key=lambda tensor: self.layout.network.size(tensor.name))
+            index = [tensor.name for tensor in node.inputs].index(smallest.name)
+            node.inputs[index] = self.editor.op(CONVERSION, "Sum", node.inputs[index])
+            node.inputs[index].dtype = np.float32
+
+    def _weighted(self, node: gs.Node, original: gs.Node) -> None:
+        editor, source = self.editor, node.inputs[0]
+        form = self.layout.form(original, "int8")
+        assert form is not None
+        rounded, grid, levels = (
+            self.scales.weights(original, "int8", form),
+            self.scales.grid(source.name),
+            self._levels_of(source),
+        )
+        matrix, rank = rounded.levels, len(original.inputs[0].shape)
+        if "pad input channels" in self.layout.rules.options and pads_input(original):
+            extra = -matrix.shape[2] % 4
+            matrix = np.pad(matrix, [(0, 0), (0, 0), (0, extra), (0, 0)])
+            levels = editor.op(node.name, "Pad", levels, extra * (np.arange(2 * rank) == rank + 1))
+        if node.op == "MatMul":  # only Gemm has an 8-bit kernel that adds the bias
+            node.op, node.attrs = "Gemm", {}
+            if rank != 2:
+                leading = editor.op(node.name, "Shape", levels, end=-1)
+                shape = editor.op(node.name, "Concat", leading, ints(len(rounded.bias)), axis=0)
+                levels = editor.op(node.name, "Reshape", levels, ints(-1, matrix.shape[2]))
+                flat, output = editor.detach(node)
+                flat.shape = None
+                editor.op(node.name, "Reshape", flat, shape, into=output)
+        bias_scales = rounded.scales * np.float32(grid.scale)
+        zeros = np.zeros(len(bias_scales), np.int8)
+        node.inputs = [
+            self._convert("DequantizeLinear", levels, grid),
+            editor.op(
+                CONVERSION,
+                "DequantizeLinear",
+                weights.from_matrix(original, matrix),
+                rounded.scales,
+                zeros,
+                axis=weights.output_axis(original),
+            ),
+            editor.op(
+                CONVERSION,
+                "DequantizeLinear",
+                np.rint(rounded.bias / bias_scales).astype(np.int32),
+                bias_scales,
+                zeros.astype(np.int32),
+                axis=0,
+            ),
+        ]
+
+    def _hard_swish(self, node: gs.Node) -> None:
+        """Level 0 of the input is -3. So its levels, capped at +3 and read at a sixth of the scale, are HardSigmoid."""
+        source = node.inputs[0]
+        grid = self.scales.grid(source.name)
+        capped = self.editor.op(
+            node.name, "Clip", self._levels_of(source), np.uint8(0), np.uint8(min(2 * grid.zero, 255))
+        )
+        node.op = "Mul"
+        node.inputs = [
+            self._rounded(source),
+            self._convert("DequantizeLinear", capped, Grid(grid.scale / 6, 0, 0, 255)),
+        ]
+
+    def _pool_as_convolution(self, node: gs.Node, channels: int) -> None:
+        """The 8-bit depthwise kernel is several times faster than the 8-bit pooling one."""
+        kernel = node.attrs["kernel_shape"]
+        ones = np.ones((channels, 1, *kernel), np.int8)
+        node.op = "Conv"
+        node.attrs = {k: v for k, v in node.attrs.items() if k not in ("ceil_mode", "count_include_pad")} | {
+            "group": channels
+        }
+        node.inputs.append(
+            self.editor.op(CONVERSION, "DequantizeLinear", ones, np.float32(1 / math.prod(kernel)), np.int8(0))
+        )

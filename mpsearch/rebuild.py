@@ -1,0 +1,180 @@
+"""Builds a saved or edited plan, and measures it where that is possible."""
+
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from mpsearch import yamlfile
+from mpsearch.data.split import Split
+from mpsearch.errors import BuildError, InputError, suggest
+from mpsearch.experiment import Experiment
+from mpsearch.files import digest
+from mpsearch.model.inputs import resolve_inputs
+from mpsearch.model.network import annotate
+from mpsearch.model.source import Source, load_source
+from mpsearch.plan import Plan, Precision, match
+from mpsearch.progress import Progress
+from mpsearch.quantize.placement import Layout
+from mpsearch.quantize.rules import options_for
+from mpsearch.quantize.scales import Scales
+from mpsearch.quantize.table import Table
+from mpsearch.report.describe import Record
+from mpsearch.report.export import export
+from mpsearch.report.folder import PREPARED, STUDY, TABLE, claim
+from mpsearch.report.planfile import PlanFile
+from mpsearch.report.summary import SUMMARY, read_summary
+from mpsearch.search.budget import Budget
+from mpsearch.search.judge import Judge
+from mpsearch.search.space import check_possible
+from mpsearch.search.verify import FINAL_ROUNDS, Candidate, Checked, Outcome, verify
+from mpsearch.targets import jobs
+from mpsearch.targets.bench import Bench, Latency
+from mpsearch.targets.blueprint import make_blueprint
+from mpsearch.targets.choose import open_bench
+from mpsearch.targets.probe import find_rules
+from mpsearch.task import load_task
+
+
+def rebuild(
+    plan_path: Path,
+    output: Path,
+    *,
+    changes: Mapping[str, Precision],
+    target: str | None,
+    gpu: str | None,
+    given: Mapping[str, Any],
+    progress: Progress,
+) -> None:
+    """`changes` go on top of the plan's layers. `given` replaces the run's model, metric, images or masks."""
+    started = time.monotonic()
+    saved = yamlfile.load(plan_path, PlanFile)
+    home = saved.home(plan_path, PREPARED)
+    for name in (PREPARED, TABLE, "experiment.yaml"):
+        if not (home / name).is_file():
+            raise InputError(f"{name} is missing beside {plan_path}. Copy the run's whole folder, not only the plan.")
+    prepared, stored = (home / PREPARED).read_bytes(), (home / TABLE).read_bytes()
+    table = Table.parse(stored, home / TABLE)
+    if digest(prepared, stored) != saved.prepared_sha256:
+        raise InputError(
+            f"{plan_path} belongs to another run than the {PREPARED} and {TABLE} in {home}. Keep a run's files together."
+        )
+    if (output / STUDY).exists() or output.resolve() == home.resolve():
+        raise InputError(f"{output} holds a run, which a build would overwrite. Name another folder with --output.")
+    summary = read_summary(home) if (home / SUMMARY).is_file() else {}
+    experiment, missing = _experiment(home, given, target or ("tensorrt" if gpu else saved.target), summary.get("loss"))
+    source = _source(experiment, saved, prepared, summary.get("model", "model"))
+
+    bench, why_target = open_bench(experiment.target, gpu)
+    with closing(bench), claim(output) as folder:
+        progress.say(f"Target: {bench.info}, {why_target}")
+        unchecked = missing if bench.info.can_run else f"it was built for {bench.info.device}, and not run"
+        task = None if unchecked else load_task(experiment, source, folder.scratch)
+        model = onnx.load_from_string(prepared)
+        network = annotate(model, resolve_inputs(model, experiment.input), task and task.feed)
+        wanted = {**match(saved.layers, network.nodes, network.layers), **match(changes, network.nodes, network.layers)}
+        for name in network.layers.keys() - wanted.keys():
+            raise InputError(
+                f"{plan_path} gives no precision for layer '{name}'. Add it, or a glob such as \"*\": fp32."
+            )
+        plan = Plan({name: wanted[name] for name in network.layers})
+        rules = find_rules(bench, network, set(plan.values()))
+        if bench.info.target == saved.target:
+            for option in set(saved.options) - set(known := options_for(unsigned=rules.unsigned)):
+                raise InputError(f"{plan_path}: '{option}' is not an option. {suggest(option, known)}")
+            rules = replace(rules, options=frozenset(saved.options))
+        layout = Layout(
+            Scales(network, table, experiment.calibration, unsigned=rules.unsigned), rules, wanted.keys() - plan.keys()
+        )
+        check_possible(layout, plan)
+
+        progress.say(f"Building {plan!r}")
+        candidate = Candidate("this plan", layout, plan)
+        record = Record(
+            source.name, saved.model_sha256, bench.info, why_target, Outcome(Checked(candidate), {}), started
+        )
+        if task is None:
+            record = replace(record, outcome=Outcome(_without_images(bench, candidate), {}), unchecked=unchecked)
+        else:
+            held_out = set(summary.get("held_out_images", ()))
+            split = Split([], [index for index, image in enumerate(task.samples.digests) if image in held_out])
+            judge = Judge.on(bench, task)
+            outcome = verify(
+                judge,
+                [candidate],
+                split=split,
+                reference=judge.take_reference(),
+                budget=None,
+                fp16=rules.fp16,
+                eligible=lambda _: False,
+            )
+            record = replace(record, outcome=outcome, task=task, split=split, budget=Budget.of(experiment, task.metric))
+        export(folder, record, experiment, stored)
+
+
+def _experiment(
+    home: Path, given: Mapping[str, Any], target: str, loss_name: str | None
+) -> tuple[Experiment, str | None]:
+    """The run's experiment as it applies here, and why it cannot be scored, if it cannot."""
+    settings, _ = yamlfile.read(home / "experiment.yaml")
+    data = settings.setdefault("data", {})
+    data.pop("calibration", None)
+    settings.get("calibration", {}).pop("tensorrt_cache", None)
+    if given.get("images") is not None:
+        data.pop("masks", None)
+    for key, value in given.items():
+        if value is not None:
+            (data if key in ("images", "masks") else settings)[key] = (
+                value.resolve() if isinstance(value, Path) else value
+            )
+    builder = settings.get("target", {}) | {"name": target}
+    if target != "tensorrt":
+        builder.pop("precision_api", None)
+
+    missing = None
+    masks = data.get("masks", {})
+    paths = [data.get("images"), *(masks.values() if isinstance(masks, dict) else [masks])]
+    if "images" not in data or "metric" not in settings:
+        missing = "the run's images or metric were given as objects, which are not stored"
+    elif lost := [path for path in paths if isinstance(path, str) and not (home / path).exists()]:
+        missing = f"{lost[0]} is not here; name images to check it on with --images"
+    elif loss_name and "masks" in loss_name and "masks" not in data and not Path(str(data["images"])[:4000]).is_file():
+        settings.pop("max_miou_loss", None)  # it was a budget for the other kind of loss
+        settings.pop("max_class_iou_loss", None)
+    defaults = {"model": PREPARED, "metric": "similarity" if "max_loss" in settings else "miou"}
+    settings = defaults | settings | {"target": builder, "data": {"images": "."} | data}
+    return yamlfile.validate(settings, Experiment, base=home, where=str(home / "experiment.yaml")), missing
+
+
+def _source(experiment: Experiment, saved: PlanFile, prepared: bytes, name: str) -> Source:
+    """The user's model is the reference while it is here. The prepared one, which equals it, stands in elsewhere."""
+    model = experiment.model
+    if isinstance(model, Path) and (not model.is_file() or model.suffix != ".onnx" or model.name == PREPARED):
+        return Source(name, onnx.load_from_string(prepared), saved.model_sha256)
+    source = load_source(model)
+    if source.sha256 != saved.model_sha256:
+        raise InputError(
+            f"The model {source.name} has changed since this plan was made, and its scales no longer fit. Run the search again."
+        )
+    return source
+
+
+def _without_images(bench: Bench, candidate: Candidate) -> Checked:
+    with bench.build(make_blueprint(candidate.layout, candidate.plan, bench.settings)) as engine:
+        try:
+            result = Checked(candidate, content=engine.do(jobs.serialize))
+        except BuildError as error:
+            raise BuildError(f"{bench.info} could not build the plan: {error}") from None
+        if not bench.info.can_run:
+            return result
+        random = np.random.default_rng(0)
+        feed = {
+            entry.name: random.random(entry.shape.opt).astype(entry.dtype) for entry in candidate.layout.network.inputs
+        }
+        kernels = engine.do(jobs.kernels, feed)
+        return replace(result, kernels=kernels, latency=Latency.of(bench.time([engine], feed, FINAL_ROUNDS)[0]))

@@ -1,0 +1,120 @@
+"""Says why: why a layer is not INT8, and why 8 bits did not pay."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mpsearch.plan import EIGHT_BIT, Plan, Precision
+from mpsearch.search.budget import Budget
+from mpsearch.search.predict import LatencyModel, Structure, fit_noise
+from mpsearch.search.sampler import uniform_purpose
+from mpsearch.search.trial import Trial, measured
+
+
+class LayerReasons:
+    def __init__(
+        self,
+        structure: Structure | None,
+        trials: Sequence[Trial],
+        budget: Budget | None,
+        pins: Mapping[str, Precision],
+        plan: Plan,
+    ) -> None:
+        self._structure, self._pins, self._plan = structure, pins, plan
+        if structure and budget:
+            known = measured(trials)
+            self._latency = LatencyModel(structure, [(trial.plan, measurement) for trial, measurement in known])
+            self._noise = fit_noise(
+                structure, [(trial.plan, budget.used(measurement.loss)) for trial, measurement in known]
+            )
+            self._total = sum(structure.sensitivity.values()) or 1
+
+    def of(self, name: str) -> dict[str, Any]:
+        """The layer's share of all INT8 noise, and the reason for its precision."""
+        structure, plan = self._structure, self._plan
+        if structure is None or name not in structure.space:
+            return {"sensitivity": None, "reason": None}
+        share = sum(structure.sensitivity[source] for source in structure.sources[name]) / self._total
+        return {
+            "sensitivity": share,
+            "reason": "pinned" if name in self._pins else self._reason(structure, name, plan[name]),
+        }
+
+    def _reason(self, structure: Structure, name: str, precision: Precision) -> str | None:
+        layout = structure.layout
+        if precision == "int8":
+            return None
+        if precision == "fp32" and layout.rules.fp16 and name in layout.overflowing:
+            return layout.obstacle(name, "fp16")
+        if "int8" not in structure.space[name]:
+            return layout.obstacle(name, "int8") or "INT8 is not in `precisions`"
+        saving = self._latency.cost(name, precision) - self._latency.cost(name, "int8")
+        if saving <= 0:
+            return "INT8 is no faster for it"
+        touching = sum(edge.size for edge in structure.edges if name == edge.source or name in edge.readers)
+        neighbours = (*layout.fed_by[name], *layout.feeds[name])
+        if saving <= self._latency.per_value * touching and not any(
+            self._plan.get(other) == "int8" for other in neighbours
+        ):
+            return "converting to and from INT8 would cost more than it saves"
+        noise = sum(self._noise[term] for term in structure.terms[name, "int8"])
+        return f"too noisy for the {saving:.2g} ms it would save: alone it takes about {noise**0.5:.0%} of the budget"
+
+
+def findings(
+    structure: Structure | None,
+    trials: Sequence[Trial],
+    budget: Budget | None,
+    plan: Plan,
+    built: Mapping[str, Precision],
+) -> list[str]:
+    found = []
+    if differing := [name for name in plan if built[name] != plan[name]]:
+        shown = ", ".join(f"{name} ({plan[name]} -> {built[name]})" for name in differing[:3])
+        found.append(
+            f"The runtime built {len(differing)} of {len(plan)} layers in another precision than asked: {shown}."
+        )
+    if structure is None or budget is None:
+        return found
+    layout = structure.layout
+    if wide := [name for name in structure.space if layout.rules.fp16 and name in layout.overflowing]:
+        found.append(
+            f"Kept out of FP16, since their values are outside its range: {', '.join(wide[:6])}{', ...' * (len(wide) > 6)}."
+        )
+    if not any("int8" in choices for choices in structure.space.values()):
+        found.append(
+            f"INT8 was not tried: {layout.obstacle(next(iter(structure.space)), 'int8') or 'pins or `precisions` rule it out'}."
+        )
+    by_purpose = {trial.purpose: trial for trial in trials}
+    base = next(
+        (
+            p
+            for p in ("fp16", "fp32")
+            if uniform_purpose(p) in by_purpose and by_purpose[uniform_purpose(p)].measurement
+        ),
+        None,
+    )
+    for precision in EIGHT_BIT:
+        trial = by_purpose.get(uniform_purpose(precision))
+        if trial and trial.error:
+            found.append(f"The all-{precision.upper()} plan failed: {trial.error}")
+        low, high = trial and trial.measurement, base and by_purpose[uniform_purpose(base)].measurement
+        if not (low and high and base):
+            continue
+        if low.latency.ms > high.latency.ms:
+            slower = {name: ms - high.profile.ms.get(name, 0) for name, ms in low.profile.ms.items()}
+            worst = sorted((name for name in slower if slower[name] > 0), key=lambda name: -slower[name])
+            found.append(
+                f"{precision.upper()} everywhere is {low.latency.ms / high.latency.ms - 1:.0%} slower than {base.upper()} here. "
+                f"Its conversions take {low.profile.conversions_ms:.3g} ms against {high.profile.conversions_ms:.3g} ms, and "
+                f"{len(worst)} layers are slower by {sum(slower[name] for name in worst):.3g} ms in all"
+                + "".join(
+                    f"{', most of all' if n == 0 else ','} {name} (+{slower[name]:.2g} ms)"
+                    for n, name in enumerate(worst[:3])
+                )
+                + "."
+            )
+        elif budget.used(low.loss) > 1 and set(plan.values()).isdisjoint(EIGHT_BIT):
+            found.append(
+                f"{precision.upper()} everywhere is faster but loses {low.loss.value:.3g}, and no mix within the budget was faster."
+            )
+    return found

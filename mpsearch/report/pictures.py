@@ -1,0 +1,56 @@
+"""Small pictures of the images on which the winner differs most from FP32."""
+
+import base64
+import colorsys
+import io
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mpsearch.data.metrics import MeanIoU
+
+WIDTH = 400
+PALETTE = np.array([colorsys.hsv_to_rgb(0.58 + n * 0.618, 0.55, 0.9 - 0.25 * (n % 3 == 0)) for n in range(1025)]) * 255
+
+
+def _encode(pixels: np.ndarray, kind: str) -> str:
+    image, buffer = Image.fromarray(pixels.astype(np.uint8)), io.BytesIO()
+    image.thumbnail((WIDTH, WIDTH), Image.Resampling.BILINEAR if kind == "jpeg" else Image.Resampling.NEAREST)
+    image.save(buffer, kind)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _photo(metric: MeanIoU, index: int) -> str | None:
+    entry = metric.samples.inputs[0]
+    if entry.image is None:
+        return None
+    values = np.load(metric.samples.path(index, 0))[0].astype(np.float32)
+    values = (values if entry.channels_last else values.transpose(1, 2, 0))[
+        ..., :: -1 if entry.settings.color == "bgr" else 1
+    ]
+    return _encode(
+        np.broadcast_to(255 * (values - values.min()) / (np.ptp(values) or 1), (*values.shape[:2], 3)), "jpeg"
+    )
+
+
+def worst_images(metric: MeanIoU, masks: Mapping[tuple[int, int], np.ndarray]) -> list[dict[str, Any]]:
+    rows = []
+    for (index, output), mask in masks.items():
+        reference = metric.reference(index, output)
+        changed = mask != reference
+        if changed.any():
+            rows.append(
+                {
+                    "name": PurePath(metric.samples.names[index]).name,
+                    "output": metric.outputs[output].name,
+                    "changed": float(changed.mean()),
+                    "image": _photo(metric, index),
+                    "fp32": _encode(PALETTE.take(reference, 0, mode="wrap"), "png"),
+                    "best": _encode(PALETTE.take(mask, 0, mode="wrap"), "png"),
+                    "difference": _encode(np.where(changed[..., None], [214, 39, 40], 240), "png"),
+                }
+            )
+    return rows

@@ -1,0 +1,75 @@
+"""The short answer, in words and as a table. The terminal, the notebook and the report all show these."""
+
+from typing import Any
+
+from mpsearch.plan import describe
+from mpsearch.report.summary import Summary
+
+
+def headline(summary: Summary) -> str:
+    best = summary["best"]
+    parts = [f"{describe(best['layers'])} layers"]
+    if best["latency_ms"]:
+        low, high = best["latency_interval_ms"]
+        parts.append(f"{best['latency_ms']:.4g} ms ({low:.4g} to {high:.4g})")
+    if speedup := best["speedup"]:
+        low, high = speedup["interval"]
+        same = best["name"] == speedup["over"]
+        parts.append(
+            f"the {speedup['over']} build itself"
+            if same
+            else f"{speedup['ratio']:.2f}x the speed of {speedup['over']} ({low:.2f} to {high:.2f})"
+        )
+    return ", ".join(parts) + "."
+
+
+def accuracy(summary: Summary) -> str:
+    if summary["unchecked"]:
+        return f"Unchecked: {summary['unchecked']}."
+    best, budget = summary["best"], summary["budget"]
+
+    def figure(part: dict[str, Any], which: str) -> str:
+        low, high = part["loss_interval"]
+        return f"{part['miou_loss']:.4f} (95%: {low:.4f} to {high:.4f}) on {part['images']} {which}"
+
+    figures = [figure(best["held_out"], "held-out images")] if best["held_out"] else []
+    text = f"The {summary['loss']} is "
+    text += " and ".join([*figures, figure(best, "images in all")])
+    text += f", {'within' if summary['within_budget'] else 'OVER'} the budget of {budget['loss']:g}."
+    if budget["class_loss"] is not None:
+        text += f" The worst class loses {best['worst_class_loss']:.4f} of the {budget['class_loss']:g} allowed."
+    if best["loss_with_masks"] is not None:
+        text += f" Label-free loss: {best['label_free_loss']:.4f}."
+    if left_out := [str(row["class"]) for row in summary["classes"] if not row["scored"]]:
+        text += f" Classes left out for having next to no pixels: {', '.join(left_out[:24])}{', ...' * (len(left_out) > 24)}."
+    return text
+
+
+def table(summary: Summary) -> list[list[str]]:
+    """A heading, then FP32, FP16, the uniform 8-bit plans and the best."""
+    trials = {trial["purpose"]: trial for trial in summary["trials"]}
+    rows = {"FP32": summary["baseline"], "FP16": summary["fp16"]}
+    if trials:
+        rows |= {"all INT8": trials.get("all INT8")} | ({"all FP8": trials["all FP8"]} if "all FP8" in trials else {})
+    lines = [["Plan", "Latency", "Speed-up over FP32", summary["loss"] or "Loss", "Layers"]]
+    fp32 = summary["baseline"]["latency_ms"]
+    for name, row in (rows | {"best" if trials else "this plan": summary["best"]}).items():
+        if row is None or "layers" not in row:
+            lines += [[name, "-", "-", "-", "not available here"]] * (fp32 is not None)
+            continue
+        ms, loss = row["latency_ms"], row["miou_loss"]
+        shown = "failed" if row["error"] else "unchecked" if loss is None else f"{loss:.4f}"
+        lines.append(
+            [
+                name,
+                f"{ms:.4g} ms" if ms else "-",
+                f"{fp32 / ms:.2f}x" if ms and fp32 else "-",
+                shown,
+                describe(row["layers"]),
+            ]
+        )
+    return lines
+
+
+def deployable(summary: Summary) -> str:
+    return "best.engine" if summary["target"] == "tensorrt" else "best.onnx"

@@ -1,0 +1,1 @@
+"""Proposing plans, measuring them and choosing the winner."""

@@ -1,0 +1,76 @@
+"""Builds candidates on a bench and measures them against FP32."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpsearch.data.dataset import check_reference
+from mpsearch.errors import BuildError, InputError
+from mpsearch.model.prepare import relative_error
+from mpsearch.plan import Plan
+from mpsearch.quantize.placement import Layout
+from mpsearch.search.budget import Budget
+from mpsearch.search.trial import Measurement
+from mpsearch.targets import jobs
+from mpsearch.targets.attribution import attribute
+from mpsearch.targets.bench import Bench, Built, Latency
+from mpsearch.targets.blueprint import make_blueprint, plain
+from mpsearch.task import Task
+
+TRIAL_ROUNDS = 5
+CHECKPOINTS = (12, 36)  # after this many images, a hopeless plan stops
+
+
+@dataclass(frozen=True)
+class Judge:
+    bench: Bench
+    task: Task
+    anchor: Built  # the plain FP32 model, which every timing takes turns with
+
+    @classmethod
+    def on(cls, bench: Bench, task: Task) -> "Judge":
+        return cls(bench, task, bench.build(make_blueprint(*plain(task.plain, "fp32"), bench.settings)))
+
+    def build(self, layout: Layout, plan: Plan) -> Built:
+        return self.bench.build(make_blueprint(layout, plan, self.bench.settings))
+
+    def take_reference(self) -> np.ndarray:
+        """Runs FP32 on every image, keeps its answers, and returns their tallies."""
+        try:
+            found = self.anchor.do(jobs.run, self.task.feed)
+            tallies = self.tallies(self.anchor, range(len(self.task.samples)), is_reference=True)
+        except BuildError as error:
+            raise InputError(f"{self.bench.info.library} cannot run the FP32 model: {error}") from None
+        for name, expected in self.task.fp32.items():
+            if (difference := relative_error(found[name], expected)) > 0.01:
+                raise BuildError(
+                    f"{self.bench.info} gets the FP32 model wrong: output '{name}' is off by {difference:.1%}."
+                )
+        check_reference(self.task.metric, tallies)
+        return tallies
+
+    def tallies(self, engine: Built, indices: Sequence[int], *, is_reference: bool = False) -> np.ndarray:
+        return engine.do(jobs.score, self.task.metric, list(indices), is_reference, patience=1 + len(indices) / 200)
+
+    def anchor_ms(self) -> float:
+        return float(np.median(self.bench.time([self.anchor], self.task.feed, TRIAL_ROUNDS)))
+
+    def measure(
+        self, layout: Layout, plan: Plan, indices: Sequence[int], anchor_ms: float, budget: Budget | None
+    ) -> Measurement:
+        """Latency is the ratio to the anchor, round by round, times `anchor_ms`: the machine's drift cancels, and
+        trials compare across hours and workers. Without a budget, all images are scored."""
+        with self.build(layout, plan) as engine:
+            kernels = engine.do(jobs.kernels, self.task.feed)
+            parts, done = [], 0
+            for end in [*(count for count in CHECKPOINTS if budget and 2 * count <= len(indices)), len(indices)]:
+                parts.append(self.tallies(engine, indices[done:end]))
+                loss, done = self.task.metric.loss(indices[:end], np.concatenate(parts)), end
+                if not np.isfinite(loss.value):
+                    raise BuildError("its loss is not a number")
+                if budget and budget.hopeless(loss):
+                    break
+            own, anchor = self.bench.time([engine, self.anchor], self.task.feed, TRIAL_ROUNDS)
+        latency = Latency.of(own / anchor * anchor_ms)
+        return Measurement(latency, loss, attribute(kernels, layout, latency.ms), stopped_early=done < len(indices))

@@ -1,0 +1,107 @@
+"""Runs trials until the sampler, the trial count or the clock says stop."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import optuna
+from optuna.trial import TrialState
+
+from mpsearch.data.score import Loss
+from mpsearch.errors import BuildError
+from mpsearch.experiment import Search
+from mpsearch.plan import Plan
+from mpsearch.search.budget import Budget
+from mpsearch.search.judge import Judge
+from mpsearch.search.predict import Structure
+from mpsearch.search.sampler import GuidedSampler
+from mpsearch.search.study import CONSTRAINT, Study
+from mpsearch.search.trial import Trial
+
+
+@dataclass(frozen=True)
+class Loop:
+    study: Study
+    structure: Structure
+    budget: Budget
+    settings: Search
+    images: Sequence[int]
+    anchor_ms: float
+    started: float  # on time.monotonic's clock
+    screen: Callable[[Plan], Loss] | None
+    on_trial: Callable[[Trial], None]
+
+    def run(self, judges: Sequence[Judge]) -> str:
+        """Returns why it stopped. Ctrl-C is one of the reasons, and not an error."""
+        stop = threading.Event()
+        with ThreadPoolExecutor(len(judges)) as pool:
+            others = [pool.submit(self._work, judge, number, stop) for number, judge in enumerate(judges[1:], 1)]
+            try:
+                reason = self._work(judges[0], 0, stop)
+            except KeyboardInterrupt:
+                reason = "interrupted"
+            finally:
+                stop.set()
+            for other in others:
+                other.result()
+        return reason
+
+    def _work(self, judge: Judge, worker: int, stop: threading.Event) -> str:
+        study, settings = self.study, self.settings
+        guided = GuidedSampler(self.structure, self.budget, None if worker else self.screen)
+        handle = study.handle(guided)
+        # Resumed runs and other workers must not draw the same random plans.
+        seed = (settings.seed + 7919 * (worker + len(handle.get_trials(deepcopy=False)))) % 2**32
+        seed = None if study.shared else seed  # type: ignore[assignment]
+        other = {
+            "guided": lambda: None,
+            "tpe": lambda: optuna.samplers.TPESampler(seed=seed),
+            "nsga2": lambda: optuna.samplers.NSGAIISampler(population_size=12, seed=seed),
+        }[settings.sampler]()
+
+        while not stop.is_set():
+            if settings.minutes and time.monotonic() - self.started > 60 * settings.minutes:
+                return "the time limit was reached"
+            with ExitStack() as turn:
+                turn.enter_context(study.exclusive())  # until the plan is stored, so that workers see each other's
+                trials, running = study.trials(handle), study.pending(handle, TrialState.RUNNING)
+                retry = bool(study.pending(handle, TrialState.WAITING))
+                room = len(trials) + len(running) < settings.trials
+                guided.proposal = None if retry or not room else guided.start(trials, running)
+                if room and not (retry or guided.proposal or other):
+                    guided.proposal = guided.propose(trials, running)
+                if retry or guided.proposal or (room and other):
+                    handle.sampler = other if other and not guided.proposal else guided
+                    purpose = guided.proposal.purpose if guided.proposal else settings.sampler
+                    handle.optimize(
+                        lambda trial: self._objective(trial, judge, purpose, turn.close),  # noqa: B023 - called at once
+                        n_trials=1,
+                        catch=BuildError,
+                        callbacks=[lambda _, trial: self.on_trial(Trial.parse(trial))],
+                    )
+                    continue
+            if not running:
+                return "no further gain was expected" if room else "the trial limit was reached"
+            study.wait(handle)
+        return "interrupted"
+
+    def _objective(
+        self, trial: optuna.Trial, judge: Judge, purpose: str, release: Callable[[], None]
+    ) -> tuple[float, float]:
+        plan = Plan({name: trial.suggest_categorical(name, choices) for name, choices in self.structure.space.items()})  # type: ignore[misc]
+        purpose = trial.user_attrs.get("purpose", purpose)  # a retry keeps its own
+        trial.set_user_attr("purpose", purpose)
+        release()
+        try:
+            budget = None if purpose.startswith("all ") else self.budget
+            measurement = judge.measure(self.structure.layout, plan, self.images, self.anchor_ms, budget)
+        except BuildError as error:
+            trial.set_user_attr("error", str(error))
+            raise
+        trial.set_user_attr("measurement", measurement.stored())
+        trial.set_user_attr("seconds", time.monotonic() - self.started)
+        trial.set_constraint(CONSTRAINT, self.budget.used(measurement.loss) - 1)
+        return measurement.loss.value, measurement.latency.ms

@@ -1,0 +1,133 @@
+"""The two models that guide the search. Both are linear in the plan, and both are refitted after every trial."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpsearch.model.graph import activations, producer
+from mpsearch.plan import EIGHT_BIT, Plan, Precision
+from mpsearch.quantize.placement import Layout, Site
+from mpsearch.search.sensitivity import Sensitivity, own_noise
+from mpsearch.search.space import Space
+from mpsearch.search.trial import Measurement
+
+Term = tuple[Site, Precision]
+# The relative error power of rounding to a float: the same for every tensor, unlike INT8's.
+FLOAT_NOISE = {"fp16": 4e-8, "fp8": 7e-4}
+UNSEEN_SPEED = 0.6  # of its slowest known precision: what is hoped of a layer in one that has not been timed
+DOUBT = 0.6  # the prior's deviation on each source's noise, relative to what was probed
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A tensor that needs converting when one end is in 8 bits and the other is not."""
+
+    size: int
+    source: str | None
+    readers: tuple[str | None, ...]  # None is the world outside, which takes floats
+    both_ways: bool  # otherwise the source can write floats for free
+
+
+class Structure:
+    """What the models need of the graph, worked out once."""
+
+    def __init__(self, layout: Layout, space: Space, sensitivity: Sensitivity) -> None:
+        self.layout, self.space, self.sensitivity = layout, space, sensitivity
+        self.sources: dict[str, list[Site]] = {}
+        self.choices: Space = {**space, **dict.fromkeys(layout.followers, ("int8",))}
+        self.terms: dict[tuple[str, Precision], list[Term]] = {}
+        self.noise: dict[Term, float] = {}
+        for name, choices in self.choices.items():
+            sites = layout.sites(layout.units[name]) if layout.calibrated(layout.units[name]) else []
+            every = dict.fromkeys(source for site in sites for source in layout.noise_sources(site))
+            sources = self.sources[name] = [source for source in every if source in sensitivity]
+            for precision in (choice for choice in choices if choice != "fp32"):
+                self.terms[name, precision] = [(source, precision) for source in sources]
+                for source in sources:
+                    ratio = FLOAT_NOISE[precision] / own_noise(layout, source) if precision in FLOAT_NOISE else 1
+                    self.noise[source, precision] = sensitivity[source] * ratio
+
+        readers = defaultdict[str, list[str | None]](
+            list, {tensor.name: [None] for tensor in layout.network.graph.outputs}
+        )
+        for name, node in layout.units.items():
+            for tensor in activations(node):
+                readers[tensor.name].append(name)
+        tensors, self.edges = layout.network.graph.tensors(), []
+        for name, ends in readers.items():
+            source = layout.unit_of[node.name] if (node := producer(tensors[name])) else None
+            both_ways = source is not None and layout.rounds_output(layout.units[source])
+            self.edges.append(Edge(layout.network.size(name), source, tuple(ends), both_ways))
+
+    def active_terms(self, plan: Plan) -> set[Term]:
+        precisions = self.layout.place(plan).precisions
+        return {term for name in self.choices for term in self.terms.get((name, precisions[name]), ())}
+
+    def converted(self, precisions: Mapping[str, Precision]) -> int:
+        """How many values change between 8 bits and float."""
+        total = 0
+        for edge in self.edges:
+            source, *readers = (
+                name is not None and precisions[name] in EIGHT_BIT for name in (edge.source, *edge.readers)
+            )
+            total += edge.size * ((not source and any(readers)) or (source and edge.both_ways and not all(readers)))
+        return total
+
+
+class LatencyModel:
+    """Each unit's time in each precision, and a price for each value converted, from the trials' profiles."""
+
+    def __init__(self, structure: Structure, trials: Sequence[tuple[Plan, Measurement]]) -> None:
+        self._structure = structure
+        seen = defaultdict(list)
+        converted, spent = 0, 0.0
+        for plan, measurement in trials:
+            precisions = structure.layout.place(plan).precisions
+            for name in structure.choices:
+                seen[name, precisions[name]].append(measurement.profile.ms.get(name, 0.0))
+            if count := structure.converted(precisions):
+                converted, spent = converted + count, spent + measurement.profile.conversions_ms
+        self._ms = {key: float(np.median(times)) for key, times in seen.items()}
+        self.per_value = spent / max(converted, 1)
+
+    def cost(self, name: str, precision: Precision) -> float:
+        if (name, precision) in self._ms:
+            return self._ms[name, precision]
+        known = [self._ms[name, other] for other in ("fp16", "fp32", *EIGHT_BIT) if (name, other) in self._ms]
+        return known[0] * (1 if precision == "fp32" else UNSEEN_SPEED) if known else 0.0
+
+    def float_cost(self, follower: str) -> float:
+        return self.cost(follower, "fp16" if (follower, "fp16") in self._ms else "fp32")
+
+    def predict(self, plan: Plan) -> float:
+        """Leaves out what no plan changes, so only differences mean anything."""
+        structure = self._structure
+        precisions = structure.layout.place(plan).precisions
+        layers = sum(self.cost(name, plan[name]) for name in structure.space)
+        followers = sum(
+            self.cost(f, "int8") if precisions[f] == "int8" else self.float_cost(f) for f in structure.layout.followers
+        )
+        return layers + followers + self.per_value * structure.converted(precisions)
+
+
+def fit_noise(structure: Structure, observed: Sequence[tuple[Plan, float]]) -> dict[Term, float]:
+    """Weights whose sum over a plan's terms is the square of the share of the budget that it uses.
+
+    A pixel changes class when noise crosses its margin, so loss grows as the root of the noise, and noises add. The
+    probed values are scaled to the trials nearest the budget, and then each is corrected by Bayesian regression.
+    """
+    terms, probed = list(structure.noise), np.array(list(structure.noise.values()))
+    active = [structure.active_terms(plan) for plan, _ in observed]
+    design = np.array([[term in own for term in terms] for own in active]).reshape(len(active), len(terms)) * probed
+    useful = design.sum(1) > 0
+    if not useful.any():
+        return dict(zip(terms, (4 * probed / max(probed.sum(), 1e-30)).tolist(), strict=True))
+    design, used = design[useful], np.array([max(share, 0.02) for _, share in observed])[useful]
+    doubt = 0.04 + 0.3 * np.abs(np.log(used))
+    scale = np.exp(np.average(np.log(used**2 / design.sum(1)), weights=doubt**-2))
+    design = design * scale / used[:, None] ** 2
+    system = DOUBT**2 * design @ design.T + np.diag(doubt**2)
+    correction = 1 + DOUBT**2 * design.T @ np.linalg.solve(system, 1 - design.sum(1))
+    return dict(zip(terms, (scale * probed * correction.clip(min=0.1)).tolist(), strict=True))

@@ -1,0 +1,103 @@
+"""The integer program: the plan with the least predicted latency, under a cap on predicted noise."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import coo_matrix
+
+from mpsearch.plan import EIGHT_BIT, Plan
+from mpsearch.search.predict import LatencyModel, Structure, Term
+
+SECONDS = 2
+Sum = list[tuple[Hashable, float]]  # variables with their coefficients
+
+
+def _negated(terms: Sum) -> Sum:
+    return [(variable, -factor) for variable, factor in terms]
+
+
+class _Program:
+    """Every variable lies between 0 and 1, and comes into being when it is first named."""
+
+    def __init__(self) -> None:
+        self.costs: dict[Hashable, float] = {}
+        self.rows: list[tuple[Sum, float, float]] = []
+
+    def at_most(self, left: Sum, right: Sum, slack: float = 0) -> None:
+        self.rows.append((left + _negated(right), -np.inf, slack))
+
+    def solve(self, whole: set[Hashable]) -> set[Hashable] | None:
+        names = list(dict.fromkeys([*self.costs, *(variable for terms, *_ in self.rows for variable, _ in terms)]))
+        column = {name: number for number, name in enumerate(names)}
+        values, rows, columns = zip(
+            *((f, r, column[v]) for r, (terms, *_) in enumerate(self.rows) for v, f in terms), strict=True
+        )
+        matrix = coo_matrix((values, (rows, columns)), (len(self.rows), len(names)))
+        result = milp(
+            [self.costs.get(name, 0) for name in names],
+            integrality=[name in whole for name in names],
+            bounds=Bounds(0, 1),
+            constraints=LinearConstraint(matrix, [row[1] for row in self.rows], [row[2] for row in self.rows]),
+            options={"time_limit": SECONDS, "mip_rel_gap": 2e-3},
+        )
+        return None if result.x is None else {name for name, value in zip(names, result.x, strict=True) if value > 0.5}
+
+
+def solve(
+    structure: Structure,
+    latency: LatencyModel,
+    noise: Mapping[Term, float],
+    cap: float,
+    *,
+    taken: Sequence[Plan] = (),
+    failed: Sequence[Plan] = (),
+) -> Plan | None:
+    """The answer differs from every `taken` plan, and keeps at most half of what was lowest in a `failed` one."""
+    program, layout, space = _Program(), structure.layout, structure.space
+    for name, choices in space.items():
+        program.costs |= {(name, precision): latency.cost(name, precision) for precision in choices}
+        program.rows.append(([((name, precision), 1) for precision in choices], 1, 1))
+    whole = set(program.costs)
+
+    # A follower is INT8 exactly when an INT8 layer lies above it and another below.
+    followers = set(layout.followers)
+    for name in layout.followers:
+        program.costs[name, "int8"] = latency.cost(name, "int8") - latency.float_cost(name)
+        for side, neighbours in (("above", layout.fed_by[name]), ("below", layout.feeds[name])):
+            reach: Sum = [((n, side), 1) for n in neighbours if n in followers]
+            reach += [((n, "int8"), 1) for n in neighbours if "int8" in space.get(n, ())]
+            program.at_most([((name, side), 1)], reach)
+            program.at_most([((name, "int8"), 1)], [((name, side), 1)])
+            for neighbour in reach:
+                program.at_most([neighbour], [((name, side), 1)])
+        program.at_most([((name, "above"), 1), ((name, "below"), 1)], [((name, "int8"), 1)], slack=1)
+
+    def eight(name: str | None) -> Sum:
+        return [((name, p), 1) for p in structure.choices.get(name or "", ()) if p in EIGHT_BIT]
+
+    for number, edge in enumerate(structure.edges):
+        program.costs["conversion", number] = latency.per_value * edge.size
+        for reader in edge.readers:
+            program.at_most(eight(reader), [*eight(edge.source), (("conversion", number), 1)])
+            if edge.both_ways:
+                program.at_most(eight(edge.source), [*eight(reader), (("conversion", number), 1)])
+
+    for choice, terms in structure.terms.items():
+        for term in terms:
+            program.at_most([(choice, 1)], [(term, 1)])
+    program.at_most([(term, min(weight / cap, 2)) for term, weight in noise.items()], [], slack=1)
+
+    for plan in taken:
+        program.at_most([(choice, 1) for choice in plan.items()], [], slack=len(plan) - 1)
+    for plan in failed:
+        free = [(name, precision) for name, precision in plan.items() if precision != "fp32" and len(space[name]) > 1]
+        lowest = [choice for choice in free if choice[1] in EIGHT_BIT] or free
+        program.at_most([(choice, 1) for choice in lowest], [], slack=len(lowest) // 2)
+
+    chosen = program.solve(whole)
+    return (
+        None
+        if chosen is None
+        else Plan({name: p for name, choices in space.items() for p in choices if (name, p) in chosen})
+    )

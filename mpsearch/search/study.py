@@ -1,0 +1,186 @@
+"""The Optuna study, in study.db or on a shared PostgreSQL server, with what its trials were measured under."""
+
+import json
+import threading
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import optuna
+import sqlalchemy as sql
+from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
+from optuna.trial import TrialState
+
+from mpsearch.errors import InputError
+from mpsearch.files import FORMAT_VERSION, check_format
+from mpsearch.plan import Plan
+from mpsearch.search.budget import Budget
+from mpsearch.search.trial import Trial
+
+LOCAL_NAME = "mpsearch"
+CONSTRAINT = "budget"
+HEARTBEAT_SECONDS, GRACE_SECONDS = 2, 20
+MAX_RETRIES = 3
+# What workers share beside trials: the split, the calibration table and the measurements made before the search.
+SHARED = sql.Table(
+    "mpsearch_shared",
+    sql.MetaData(),
+    sql.Column("study", sql.String(512), primary_key=True),
+    sql.Column("name", sql.String(64), primary_key=True),
+    sql.Column("content", sql.LargeBinary, nullable=False),
+)
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning, module="mpsearch")
+
+
+def sqlite_url(path: Path) -> sql.URL:
+    return sql.URL.create("sqlite", database=str(path))
+
+
+def server_url(text: str) -> sql.URL:
+    """Errors here never quote the URL, since it may hold a password."""
+    if text.count("@") > 1:
+        raise InputError("storage has more than one @. Write an @ in the password as %40, or set PGPASSWORD instead.")
+    try:
+        url = sql.make_url(text)
+    except (sql.exc.ArgumentError, ValueError):
+        url = None
+    if url is None or url.get_backend_name() not in ("postgresql", "postgres"):
+        raise InputError("storage must look like postgresql://USER@HOST:PORT/DATABASE. Leave it out to use study.db.")
+    return url.set(drivername="postgresql+psycopg")
+
+
+class Study:
+    def __init__(self, url: sql.URL, name: str = LOCAL_NAME) -> None:
+        self.name, self.shared = name, url.get_backend_name() != "sqlite"
+        self._threads = threading.RLock()
+        self._retry = RetryHeartbeatStaleTrialCallback(max_retry=MAX_RETRIES)
+        options: dict[str, Any] = (
+            {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}} if self.shared else {}
+        )
+        try:
+            self._engine = sql.create_engine(url, hide_parameters=True, **options)
+            self._engine.connect().close()
+        except ImportError:
+            raise InputError("storage needs a PostgreSQL driver. Install mpsearch with its postgresql extra.") from None
+        except sql.exc.DBAPIError as error:
+            said = " ".join(str(error.orig).split())
+            for secret in filter(None, (url.password, url.query.get("password"))):
+                said = said.replace(str(secret), "***")
+            raise InputError(f"The study's database cannot be reached: {said[:300]}") from None
+        beats = {
+            "heartbeat_interval": HEARTBEAT_SECONDS,
+            "grace_period": GRACE_SECONDS,
+            "heartbeat_stale_trial_callback": self._retry,
+        }
+        with self.exclusive("tables"):
+            self.storage = RDBStorage(
+                url.render_as_string(hide_password=False), options, **(beats if self.shared else {})
+            )  # type: ignore[arg-type]
+            SHARED.create(self._engine, checkfirst=True)
+            self.optuna = optuna.create_study(
+                storage=self.storage, study_name=name, directions=["minimize"] * 2, load_if_exists=True
+            )
+        check_format(
+            self.optuna.user_attrs.get("format_version"), f"The study '{name}'" if self.shared else url.database
+        )
+        if not self.shared:  # Optuna commits once for each layer of each trial, and the default flushes thrice for each
+            sql.event.listen(
+                self.storage.engine, "checkout", lambda link, *_: link.execute("PRAGMA synchronous=NORMAL")
+            )
+
+    def close(self) -> None:
+        self.storage.remove_session()
+        self.storage.engine.dispose()
+        self._engine.dispose()
+
+    @contextmanager
+    def exclusive(self, scope: str | None = None) -> Iterator[None]:
+        """One worker at a time. The server drops the lock of a worker that dies."""
+        with self._threads, self._engine.begin() as connection:
+            if self.shared:
+                connection.execute(
+                    sql.select(sql.func.pg_advisory_xact_lock(zlib.crc32((scope or self.name).encode())))
+                )
+            yield
+
+    @property
+    def identity(self) -> dict[str, str] | None:
+        return self.optuna.user_attrs.get("identity")
+
+    def adopt(self, identity: Mapping[str, str], loss_name: str) -> None:
+        """Stamps a new study with what it measures, and refuses to join one that measures something else."""
+        with self.exclusive():
+            if self.identity is None and not self.optuna.trials:
+                self.optuna.set_metric_names([loss_name, "latency (ms)"])
+                self.optuna.set_user_attr("format_version", FORMAT_VERSION)
+                self.optuna.set_user_attr("identity", dict(identity))
+        theirs = self.identity or {}
+        if differing := [key for key in identity if theirs.get(key) != identity[key]]:
+            detail = f" It has {theirs.get('runtime')}, and this is {identity['runtime']}." * ("runtime" in differing)
+            raise InputError(
+                f"The study '{self.name}' was measured with other {' and '.join(differing)}, so this run cannot join it."
+                f"{detail} Match them, or name a new study with `study:`."
+            )
+
+    def once(self, name: str, make: Callable[[], bytes]) -> bytes:
+        """The first worker to ask makes it, and all others, and later runs, get the same."""
+        with self.exclusive():
+            with self._engine.connect() as connection:
+                content = connection.scalar(sql.select(SHARED.c.content).filter_by(study=self.name, name=name))
+            if content is None:
+                content = make()
+                with self._engine.begin() as connection:
+                    connection.execute(SHARED.insert().values(study=self.name, name=name, content=content))
+        return bytes(content)
+
+    def once_json(self, name: str, make: Callable[[], Any]) -> Any:
+        return json.loads(self.once(name, lambda: json.dumps(make()).encode()))
+
+    def handle(self, sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+        """An Optuna study for one worker, which has a sampler of its own."""
+        return optuna.load_study(study_name=self.name, storage=self.storage, sampler=sampler)
+
+    def trials(self, handle: optuna.Study | None = None) -> list[Trial]:
+        """Those with an outcome. One that was cut off has none, and does not count."""
+        stored = (handle or self.optuna).get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.FAIL))
+        return [trial for trial in map(Trial.parse, stored) if trial.measurement or trial.error]
+
+    def pending(self, handle: optuna.Study, state: TrialState) -> list[Plan]:
+        return [Plan(trial.params) for trial in handle.get_trials(deepcopy=False, states=(state,))]
+
+    def recover(self, budget: Budget) -> None:
+        """Retries what a killed run left unfinished, and restates the constraint if the budget has changed."""
+        for trial in () if self.shared else self.optuna.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
+            self.optuna.tell(trial.number, state=TrialState.FAIL)
+        wanted = [budget.loss, budget.class_loss]
+        if self.optuna.user_attrs.get("budget") != wanted:
+            # Optuna has no call that changes a finished trial.
+            update = sql.text(
+                "UPDATE trial_system_attributes SET value_json = :value WHERE key = :key AND trial_id IN (SELECT trial_id "
+                "FROM trials JOIN studies USING (study_id) WHERE study_name = :study AND number = :number)"
+            )
+            rows = [
+                {
+                    "value": json.dumps(budget.used(t.measurement.loss) - 1),
+                    "key": f"constraints:{CONSTRAINT}",
+                    "study": self.name,
+                    "number": t.number,
+                }
+                for t in self.trials()
+                if t.measurement
+            ]
+            with self._engine.begin() as connection:
+                for row in rows:
+                    connection.execute(update, row)
+            self.optuna.set_user_attr("budget", wanted)
+            self.optuna = self.handle(self.optuna.sampler)
+
+    def wait(self, handle: optuna.Study) -> None:
+        time.sleep(0.3)
+        optuna.storages.fail_stale_trials(handle)

@@ -1,0 +1,41 @@
+"""Chooses how layers without weights are written, by timing the model with each choice turned over."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mpsearch.errors import BuildError
+from mpsearch.plan import Plan
+from mpsearch.quantize.placement import Layout
+from mpsearch.quantize.rules import options_for
+from mpsearch.search.judge import Judge
+from mpsearch.targets.blueprint import make_blueprint
+
+ROUNDS = 5
+MIN_GAIN = 0.01  # less than this is noise, and the default stays
+
+
+def with_options(layout: Layout, options: frozenset[str]) -> Layout:
+    return Layout(layout.scales, replace(layout.rules, options=options), layout.pinned)
+
+
+def tune_options(judge: Judge, layout: Layout, plan: Plan) -> list[str]:
+    """`plan` should be the one that is likely to be fastest."""
+    bench = judge.bench
+    present = {f"int8 {node.op}" for node in layout.network.graph.nodes}
+    current = bench.build(make_blueprint(layout, plan, bench.settings))
+    for option in options_for(unsigned=layout.rules.unsigned) if bench.settings.precision_api == "graph" else ():
+        if option.startswith("int8") and option not in present:
+            continue
+        other = with_options(layout, layout.rules.options ^ {option})
+        challenger = bench.build(make_blueprint(other, plan, bench.settings))
+        try:
+            if challenger.blueprint != current.blueprint:
+                old, new = bench.time([current, challenger], judge.task.feed, ROUNDS)
+                if np.quantile(new / old, 0.75) < 1 - MIN_GAIN:
+                    layout, current, challenger = other, challenger, current
+        except BuildError:
+            pass  # a choice that does not build is not taken
+        bench.unload(challenger.number)
+    bench.unload(current.number)
+    return sorted(layout.rules.options)

@@ -1,0 +1,176 @@
+"""The last word: a short list, fixed beforehand, is timed again and checked on images that the search never saw."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mpsearch.data.metrics import AGAINST_FP32, MeanIoU
+from mpsearch.data.score import Loss
+from mpsearch.data.split import Split
+from mpsearch.errors import BuildError, InputError
+from mpsearch.model.inputs import batch_size, ends, resample
+from mpsearch.model.prepare import relative_error, run_fp32
+from mpsearch.plan import EIGHT_BIT, Plan, Precision
+from mpsearch.quantize.placement import Layout
+from mpsearch.search.budget import Budget
+from mpsearch.search.judge import Judge
+from mpsearch.search.trial import Trial, measured
+from mpsearch.targets import jobs
+from mpsearch.targets.base import Kernel
+from mpsearch.targets.bench import Built, Latency
+from mpsearch.targets.blueprint import plain
+
+FINAL_ROUNDS = 11
+SHORT_LIST = 3
+MIN_GAIN = 0.01  # over a plain build, below which the plain one is taken
+WORST_IMAGES = 4
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    layout: Layout
+    plan: Plan
+    trial: int | None = None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A candidate with its measurements. The fields after `content` are filled for the winner alone."""
+
+    candidate: Candidate
+    latency: Latency | None = None
+    loss: Loss | None = None  # on all images
+    held_out: Loss | None = None
+    error: str | None = None
+    content: bytes | None = None  # the engine
+    tallies: np.ndarray | None = None
+    kernels: Sequence[Kernel] = ()
+    range_errors: Mapping[str, float] = field(default_factory=dict)
+    worst_masks: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by image and output
+
+
+@dataclass(frozen=True)
+class Outcome:
+    winner: Checked
+    plain: Mapping[Precision, Checked]
+    rejected: Sequence[Checked] = ()
+
+
+def short_list(trials: Sequence[Trial], layout: Layout, budget: Budget) -> list[Candidate]:
+    """The fastest plan within the budget, then ones that are clearly safer, and last the fastest without 8 bits."""
+    chosen: list[Trial] = []
+    ceiling = np.inf
+    passing = [
+        (trial, budget.used(measurement.loss)) for trial, measurement in measured(trials) if trial.passes(budget)
+    ]
+    for trial, used in passing:
+        if used < ceiling and len(chosen) < SHORT_LIST:
+            chosen.append(trial)
+            ceiling = used - 0.08
+    floats = [trial for trial, _ in passing if set(trial.plan.values()).isdisjoint(EIGHT_BIT)]
+    last = floats[:1] or [trial for trial, _ in sorted(passing, key=lambda pair: pair[1])[:1]]
+    chosen = [trial for trial in chosen if trial not in floats] + [
+        trial for trial in last if trial in floats or trial not in chosen
+    ]
+    return [Candidate(f"trial {trial.number}", layout, trial.plan, trial.number) for trial in chosen]
+
+
+def verify(
+    judge: Judge,
+    candidates: Sequence[Candidate],
+    *,
+    split: Split,
+    reference: np.ndarray,
+    budget: Budget | None,
+    fp16: bool,
+    eligible: Callable[[Precision], bool],
+) -> Outcome:
+    """Picks the fastest that passes, among the candidates and those plain builds that are `eligible`. Without a
+    budget, any that runs passes."""
+    task = judge.task
+    precisions: list[Precision] = ["fp32", "fp16"] if fp16 else ["fp32"]
+    plains = {p: Candidate(f"plain {p.upper()}", *plain(task.plain, p)) for p in precisions}
+    with ExitStack() as stack:
+        engines: dict[str, Built] = {}
+        results: dict[str, Checked] = {}
+        for candidate in (*plains.values(), *candidates):
+            engine = (
+                judge.anchor
+                if candidate is plains["fp32"]
+                else stack.enter_context(judge.build(candidate.layout, candidate.plan))
+            )
+            try:
+                engine.do(jobs.kernels, task.feed)
+                engines[candidate.name] = engine
+            except BuildError as error:
+                results[candidate.name] = Checked(candidate, error=str(error))
+        times = dict(zip(engines, judge.bench.time(list(engines.values()), task.feed, FINAL_ROUNDS), strict=True))
+
+        def check(candidate: Candidate) -> Checked:
+            if candidate.name not in results:
+                results[candidate.name] = _score(
+                    judge, candidate, engines[candidate.name], Latency.of(times[candidate.name]), split, reference
+                )
+            return results[candidate.name]
+
+        runners = [*candidates, *(candidate for p, candidate in plains.items() if eligible(p))]
+        runners = [candidate for candidate in runners if candidate.name in engines]
+        runners.sort(
+            key=lambda c: np.median(times[c.name] / times["plain FP32"]) * (1 - MIN_GAIN * (c not in candidates))
+        )
+        rejected = [result for result in results.values() if result.candidate in candidates]
+        for candidate in runners:
+            result = check(candidate)
+            losses = [loss for loss in (result.loss, result.held_out) if loss]
+            if losses and (budget is None or all(budget.used(loss, margin=0) <= 1 for loss in losses)):
+                result = _examine(judge, result, engines[candidate.name])
+                if not result.error:
+                    return Outcome(result, {p: check(c) for p, c in plains.items()}, rejected)
+            rejected.append(result)
+    if failure := next((result.error for result in rejected if result.error), None):
+        raise BuildError(f"The plan failed on {judge.bench.info}: {failure}")
+    raise InputError(
+        "No measured plan with these pins is within the budget. Pin fewer layers, or raise the budget or search.trials."
+    )
+
+
+def _score(
+    judge: Judge, candidate: Candidate, engine: Built, latency: Latency, split: Split, reference: np.ndarray
+) -> Checked:
+    metric, everything = judge.task.metric, range(len(judge.task.samples))
+    try:
+        tallies = reference if engine is judge.anchor else judge.tallies(engine, everything)
+    except BuildError as error:
+        return Checked(candidate, latency, error=str(error))
+    held_out = metric.loss(split.held_out, tallies[split.held_out]) if split.held_out else None
+    return Checked(candidate, latency, metric.loss(everything, tallies), held_out, tallies=tallies)
+
+
+def _examine(judge: Judge, result: Checked, engine: Built) -> Checked:
+    """Runs a dynamic model at both ends of its range, and gathers what the report shows of a winner."""
+    task, metric = judge.task, judge.task.metric
+    errors, masks = {}, {}
+    try:
+        for end, shapes in ends(task.plain.inputs).items() if len(ends(task.plain.inputs)) > 1 else ():
+            feed = resample(task.feed, shapes)
+            found, expected = engine.do(jobs.run, feed), run_fp32(task.plain, feed)
+            errors[end] = max(relative_error(found[name], values) for name, values in expected.items())
+            if not errors[end] <= max(0.1, 4 * errors["opt"]):
+                raise BuildError(f"at its {end} shape it differs from FP32 by {errors[end]:.0%}")
+    except BuildError as error:
+        return replace(result, error=str(error))
+    if isinstance(metric, MeanIoU) and result.tallies is not None:
+        both, truth, _ = result.tallies[:, :, AGAINST_FP32].sum(-1).transpose(2, 0, 1)
+        changed = 1 - both / truth
+        for image, output in zip(
+            *np.unravel_index(np.argsort(-changed, axis=None)[:WORST_IMAGES], changed.shape), strict=True
+        ):
+            values = engine.do(jobs.run, task.samples.feed([image]))[metric.outputs[output].name]
+            masks[int(image), int(output)] = metric.outputs[output].labels(
+                values[0] if values.ndim > 2 and batch_size(task.plain.inputs) > 1 else values
+            )
+    kernels = engine.do(jobs.kernels, task.feed)
+    return replace(result, content=engine.do(jobs.serialize), kernels=kernels, range_errors=errors, worst_masks=masks)

@@ -1,0 +1,1 @@
+"""The runtimes that build, run, time and inspect a model."""

@@ -1,0 +1,112 @@
+"""One runtime on one device, in a process of its own."""
+
+import getpass
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from filelock import FileLock
+
+from mpsearch.errors import BuildError
+from mpsearch.experiment import Target
+from mpsearch.model.network import Feed
+from mpsearch.targets import jobs
+from mpsearch.targets.base import Blueprint
+from mpsearch.targets.process import Process
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The median of the rounds, and the range of their middle 80%."""
+
+    ms: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, rounds: np.ndarray) -> "Latency":
+        return cls(*np.quantile(rounds, [0.5, 0.1, 0.9]).tolist())
+
+
+def device_lock(device: str) -> FileLock:
+    """Held around all work on a device, by every run of this user, so that nothing of ours disturbs a timing."""
+    return FileLock(Path(tempfile.gettempdir(), f"mpsearch-{getpass.getuser()}-{device}.lock"), poll_interval=0.01)
+
+
+class Bench:
+    def __init__(self, library: str, settings: Target, *, device: str | None = None, gpu: str | None = None) -> None:
+        """`device` is an entry of CUDA_VISIBLE_DEVICES. `gpu` names one to build for, which need not be here."""
+        self.library, self.settings, self._device, self._gpu = library, settings, device, gpu
+        number = (device or os.environ.get("CUDA_VISIBLE_DEVICES", "0")).split(",")[0]
+        self._lock = device_lock("cpu" if library == "onnxruntime" or gpu else f"gpu{number}")
+        self._numbers = itertools.count()
+        self._start()
+
+    def _start(self) -> None:
+        environment = {} if self._device is None else {"CUDA_VISIBLE_DEVICES": self._device}
+        self._process = Process(environment)
+        self._present: set[int] = set()
+        try:
+            self.info = self._process.call(jobs.start, self.library, self.settings, self._gpu, timeout=300)
+        except BaseException:
+            self._process.close()
+            raise
+
+    def call(self, function: Callable[..., R], engines: Sequence["Built"], *arguments: Any, patience: float = 1) -> R:
+        """Builds any of the engines that the process lacks, as after a crash, and then calls the function there."""
+        if not self._process.alive:
+            self._start()
+        with self._lock:
+            try:
+                for engine in engines:
+                    if engine.number not in self._present:
+                        self._process.call(
+                            jobs.build, engine.number, engine.blueprint, timeout=self.settings.build_timeout
+                        )
+                        self._present.add(engine.number)
+                return self._process.call(function, *arguments, timeout=self.settings.build_timeout * patience)
+            except BuildError as error:
+                if "cuda" in str(error).lower():  # a CUDA fault spoils the context for all later work
+                    self._process.close()
+                raise
+
+    def build(self, blueprint: Blueprint | bytes) -> "Built":
+        """The build itself waits for the first use."""
+        return Built(self, next(self._numbers), blueprint)
+
+    def unload(self, number: int) -> None:
+        if number in self._present and self._process.alive:
+            self._present.remove(number)
+            with suppress(BuildError):
+                self._process.call(jobs.close, number, timeout=60)
+
+    def time(self, engines: Sequence["Built"], feed: Feed, rounds: int) -> np.ndarray:
+        return self.call(jobs.time_together, engines, [engine.number for engine in engines], feed, rounds, patience=10)
+
+    def close(self) -> None:
+        self._process.close()
+
+
+@dataclass(frozen=True)
+class Built:
+    bench: Bench
+    number: int
+    blueprint: Blueprint | bytes
+
+    def do(self, job: Callable[..., R], *arguments: Any, patience: float = 1) -> R:
+        """Runs one of `jobs` on this engine."""
+        return self.bench.call(job, [self], self.number, *arguments, patience=patience)
+
+    def __enter__(self) -> "Built":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bench.unload(self.number)

@@ -1,0 +1,73 @@
+"""Picks the runtime, and opens a bench on each device that is wanted."""
+
+import importlib.util
+import os
+
+from mpsearch.errors import BuildError, InputError, MpsearchError
+from mpsearch.experiment import Target
+from mpsearch.quantize.rules import Form
+from mpsearch.targets.bench import Bench
+from mpsearch.targets.probe import WORKS, try_form
+from mpsearch.targets.tensorrt import device
+
+TENSORRT_LIBRARIES = ("tensorrt", "tensorrt_rtx")
+INSTALL = "Install mpsearch with its tensorrt-cu12, tensorrt-cu13 or tensorrt-rtx extra"
+
+
+def installed(library: str) -> bool:
+    return importlib.util.find_spec(library) is not None
+
+
+def open_tensorrt(library: str, settings: Target) -> Bench:
+    """A library that imports may still refuse the GPU, so it has to build and run something first."""
+    bench = Bench(library, settings)
+    if (verdict := try_form(bench, "fp32", "conv", Form())) != WORKS:
+        bench.close()
+        raise BuildError(f"a small test model {verdict}")
+    return bench
+
+
+def open_bench(settings: Target, gpu: str | None = None) -> tuple[Bench, str]:
+    """The bench, and why it is that one."""
+    if gpu:
+        if settings.name == "onnxruntime":
+            raise InputError("--gpu builds a TensorRT-RTX engine. Use it with --target tensorrt.")
+        if not installed("tensorrt_rtx"):
+            raise InputError("--gpu needs TensorRT-RTX. Install mpsearch with its tensorrt-rtx extra.")
+        return Bench("tensorrt_rtx", settings, gpu=gpu.lower().replace("_", "")), "as asked"
+    if settings.precision_api == "layer" and settings.name != "tensorrt":
+        raise InputError("target.precision_api: layer is for TensorRT 10. Set target.name: tensorrt as well.")
+    obstacles = []
+    for library in filter(installed, TENSORRT_LIBRARIES) if settings.name != "onnxruntime" else ():
+        try:
+            return open_tensorrt(library, settings), "as asked" if settings.name == "tensorrt" else "since it runs here"
+        except MpsearchError as error:
+            obstacles.append(f"{library}: {str(error).rstrip('.')}")
+    why = "; ".join(obstacles) or "it is not installed"
+    if settings.name == "tensorrt":
+        cure = "Set target: onnxruntime to use the CPU" if obstacles else f"{INSTALL}, or set target: onnxruntime"
+        raise InputError(f"The target is tensorrt, which cannot be used here: {why}. {cure}.")
+    return Bench(
+        "onnxruntime", settings
+    ), "as asked" if settings.name == "onnxruntime" else f"since TensorRT cannot run here: {why}"
+
+
+def more_benches(first: Bench, workers: int) -> list[Bench]:
+    """One for each further local GPU."""
+    if workers == 1:
+        return []
+    if first.info.target != "tensorrt":
+        raise InputError("--workers needs a GPU for each, since timings on one CPU disturb each other. Leave it out.")
+    found = first.call(device.count, [])
+    if workers > found:
+        raise InputError(
+            f"--workers is {workers}, but this machine shows {found} GPU{'s' * (found > 1)}. Use one each."
+        )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(found)))).split(",")
+    benches = [Bench(first.library, first.settings, device=name) for name in visible[1:workers]]
+    for bench in benches:
+        if bench.info != first.info:
+            raise InputError(
+                f"The GPUs differ ({first.info.device}, {bench.info.device}). Pick alike ones with CUDA_VISIBLE_DEVICES."
+            )
+    return benches

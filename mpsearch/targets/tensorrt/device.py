@@ -1,0 +1,94 @@
+"""CUDA: finding the device, and timing with events around a graph, which Polygraphy does not do."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from polygraphy.cuda import DeviceView
+
+from mpsearch.errors import BuildError, InputError
+
+
+def _cudart() -> Any:
+    from cuda.bindings import runtime
+
+    return runtime
+
+
+def call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_cudart(), name)(*arguments)
+    if int(status):
+        raise BuildError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@cache
+def describe() -> str:
+    """Raises BuildError, with the reason, if there is no GPU to run on."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        properties = call("cudaGetDeviceProperties", 0)
+        library = load_nvidia_dynamic_lib("cudart").abs_path
+    except ImportError:
+        raise BuildError("the cuda-bindings package is missing; install the one for your CUDA version") from None
+    except (BuildError, RuntimeError) as error:
+        raise BuildError(f"no CUDA GPU can be used ({str(error).splitlines()[0][:120]})") from None
+    if library:  # Polygraphy looks here for libcudart, and not where pip puts CUDA 13's
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(
+            [str(Path(library).parent), os.environ.get("LD_LIBRARY_PATH", "")]
+        )
+    return f"{properties.name.decode()} (sm{properties.major}{properties.minor})"
+
+
+def count() -> int:
+    return int(call("cudaGetDeviceCount"))
+
+
+def view(interface: Mapping[str, Any]) -> DeviceView:
+    """Someone else's array, by its `__cuda_array_interface__`, once all work that may be writing it has ended."""
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    packed = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if any(size > 1 and a != b for size, a, b in zip(shape, interface.get("strides") or packed, packed, strict=True)):
+        raise InputError("A GPU array must be contiguous. Make a contiguous copy of it first.")
+    describe()
+    call("cudaDeviceSynchronize")
+    return DeviceView(interface["data"][0], shape, dtype)
+
+
+class Timer:
+    """Replays what `enqueue` puts on the stream. An engine that cannot be captured, such as one whose shapes depend
+    on its data, is enqueued between the events each time."""
+
+    def __init__(self, enqueue: Callable[[], bool], stream: int) -> None:
+        self._enqueue, self._stream, self._graph = enqueue, stream, None
+        call("cudaStreamBeginCapture", stream, _cudart().cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
+        enqueued = enqueue()
+        status, graph = _cudart().cudaStreamEndCapture(stream)
+        if enqueued and not int(status):
+            self._graph = call("cudaGraphInstantiate", graph, 0)
+            call("cudaGraphDestroy", graph)
+        _cudart().cudaGetLastError()
+
+    def time(self, runs: int) -> list[float]:
+        events = [call("cudaEventCreate") for _ in range(runs + 1)]
+        for event in [None, *events]:  # the first launch is not timed: it keeps the GPU busy while the rest queue
+            if self._graph is None:
+                self._enqueue()
+            else:
+                call("cudaGraphLaunch", self._graph, self._stream)
+            if event is not None:
+                call("cudaEventRecord", event, self._stream)
+        call("cudaStreamSynchronize", self._stream)
+        times = [call("cudaEventElapsedTime", start, end) for start, end in zip(events, events[1:], strict=False)]
+        for event in events:
+            call("cudaEventDestroy", event)
+        return times
+
+    def close(self) -> None:
+        if self._graph is not None:
+            call("cudaGraphExecDestroy", self._graph)

@@ -1,0 +1,102 @@
+"""Small models and shortcuts that several test files share."""
+
+import importlib.util
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from PIL import Image
+
+from mpsearch.data.samples import spool
+from mpsearch.demo.scenes import MEAN, STD
+from mpsearch.experiment import Calibration, Input
+from mpsearch.model.inputs import resolve_inputs
+from mpsearch.model.prepare import prepare, run_fp32
+from mpsearch.model.rewrite import rewrite
+from mpsearch.quantize.calibrate import calibrate
+from mpsearch.quantize.equalize import equalize
+from mpsearch.quantize.placement import Layout
+from mpsearch.quantize.rules import Form, Rules, default_options
+from mpsearch.quantize.scales import Scales
+from mpsearch.targets.probe import KINDS
+
+ROOT = Path(__file__).parent.parent
+MPSEARCH = [sys.executable, "-m", "mpsearch"]
+CAMVID = {"shape": [1, 3, 352, 480], "mean": list(MEAN), "std": list(STD)}
+CPU = Rules(True, False, {("int8", k): Form() for k in KINDS if k != "transposed conv"}, default_options(unsigned=True))
+GPU = Rules(
+    False,
+    True,
+    {(p, k): Form("fp16" if "conv" in k else "fp32") for k in KINDS for p in ("int8", "fp8")},
+    default_options(unsigned=False),
+)
+needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*MPSEARCH, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def parse(signature, body, opset=17, seed=0, **weights):
+    """A model from ONNX text. A weight given as a shape is filled with random numbers."""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> test {signature} {{ {body} }}')
+    random = np.random.default_rng(seed)
+    for name, given in weights.items():
+        if isinstance(given, tuple):
+            given = (random.normal(size=given) / np.sqrt(np.prod(given[1:]) or 1)).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(given), name))
+    for output in model.graph.output:
+        if not output.type.tensor_type.shape.dim:
+            output.type.tensor_type.ClearField("shape")
+    return model
+
+
+def execute(model, feed, *, optimize=True):
+    """The outputs by ONNX Runtime alone."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return ort.InferenceSession(content, options).run(None, feed)
+
+
+def laid_out(model, rules, items=None, inputs=(), settings=None, held=()):
+    """The model prepared, rewritten and calibrated, and its first batch."""
+    settings = settings or Calibration()
+    resolved = resolve_inputs(model, [Input.model_validate(entry) for entry in inputs])
+    if items is None:
+        random = np.random.default_rng(1)
+        items = [{e.name: random.normal(size=e.shape.opt).astype(e.dtype) for e in resolved} for _ in range(8)]
+    with tempfile.TemporaryDirectory() as scratch:
+        samples = spool(items, resolved, Path(scratch, "samples"))
+        feed = samples.feed(samples.batches(range(len(samples)))[0])
+        plain, known = prepare(model, resolved, feed)
+        network = rewrite(plain, held, feed, run_fp32(plain, feed))
+        table = calibrate(network, samples, range(len(samples)), settings, known)
+    scales = Scales(equalize(network, table.gains), table, settings, unsigned=rules.unsigned)
+    return Layout(scales, rules, held), feed
+
+
+def everywhere(layout, precision):
+    return {name: "fp32" if layout.obstacle(name, precision) else precision for name in layout.network.layers}
+
+
+def random_plan(layout, seed, precisions=("fp32", "fp16", "int8", "int8")):
+    random = np.random.default_rng(seed)
+    options = {name: [p for p in precisions if not layout.obstacle(name, p)] for name in layout.network.layers}
+    return {name: str(random.choice(possible or ["fp32"])) for name, possible in options.items()}
+
+
+def demo_tensor(path):
+    pixels = (np.asarray(Image.open(path)) / 255 - MEAN) / STD
+    return pixels.transpose(2, 0, 1)[None].astype(np.float32)
+
+
+def few_images(demo, count=12):
+    return [np.asarray(Image.open(path)) for path in sorted((demo.parent / "images").iterdir())[:count]]
