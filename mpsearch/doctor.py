@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from importlib import metadata
 
 from mpsearch.errors import MpsearchError
 from mpsearch.experiment import Target
@@ -24,9 +23,8 @@ def examine() -> Iterator[tuple[str, list[Finding]]]:
                 with closing(Bench(library, Target(name="tensorrt", precision_api="layer"))) as bench:
                     yield f"{bench.info}, through the layer-level API", list(survey(bench))
         except MpsearchError as error:
-            version = next((metadata.version(name) for name in metadata.packages_distributions().get(library, ())), "")
             offline = " It can still build for another machine: mpsearch build --gpu." * (library == "tensorrt_rtx")
-            yield f"{library} {version} is installed but cannot run here: {str(error).rstrip('.')}.{offline}", []
+            yield f"{library} is installed but cannot run here: {str(error).rstrip('.')}.{offline}", []
     if not any(map(installed, TENSORRT_LIBRARIES)):
         yield f"{INSTALL} to use a GPU.", []
     with closing(Bench("onnxruntime", Target())) as bench:

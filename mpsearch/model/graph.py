@@ -102,6 +102,11 @@ class Editor:
         node.outputs.clear()
         return output
 
+    def redirect(self, old: gs.Tensor, new: gs.Tensor, readers: Sequence[gs.Node] | None = None) -> None:
+        """What read `old` reads `new`."""
+        for reader in list(old.outputs if readers is None else readers):
+            reader.inputs = [new if tensor is old else tensor for tensor in reader.inputs]
+
     def only_reader(self, tensor: gs.Tensor, *ops: str) -> gs.Node | None:
         """The one node that reads the tensor, if it is of one of these types and free to be changed."""
         if len(tensor.outputs) != 1 or tensor.name in self.exposed:

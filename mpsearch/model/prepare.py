@@ -167,8 +167,7 @@ def _widen(model: onnx.ModelProto) -> onnx.ModelProto:
             editor.op(port.name, "Cast", wide, into=port, to=onnx.TensorProto.FLOAT16)
         else:
             wide = editor.op(port.name, "Cast", port, to=onnx.TensorProto.FLOAT)
-        for reader in readers:
-            reader.inputs = [wide if tensor is port else tensor for tensor in reader.inputs]
+        editor.redirect(port, wide, readers)
     return export(editor.tidy())
 
 

@@ -47,7 +47,11 @@ def strip(model: onnx.ModelProto) -> tuple[onnx.ModelProto, KnownScales]:
             if source.name not in restored:
                 restored[source.name] = _activation(editor, source, scale, zero, known)
             value = restored[source.name]
-        _replace(editor, node, value)
+        old = editor.remove(node)
+        if old.name in editor.exposed:
+            editor.op(node.name, "Identity", value, into=old)
+        else:
+            editor.redirect(old, value)
     return export(editor.tidy()), known
 
 
@@ -86,10 +90,3 @@ def _activation(
     return tensor
 
 
-def _replace(editor: Editor, node: gs.Node, value: gs.Tensor) -> None:
-    old = editor.remove(node)
-    if old.name in editor.exposed:
-        editor.op(node.name, "Identity", value, into=old)
-        return
-    for reader in list(old.outputs):
-        reader.inputs = [value if tensor is old else tensor for tensor in reader.inputs]

@@ -25,7 +25,7 @@ def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed)
         return _conv_before_resize(editor, node, network, MIN_SAVING * total)
 
     changed = False
-    for rule in (_hard_swish, _fold_affine, _tokens_last, conv_before_resize, _merge_linear, pad_depthwise):
+    for rule in (_same_size_resize, _hard_swish, _fold_affine, _tokens_last, conv_before_resize, _merge_linear, pad_depthwise):
         if sum(rule(editor, node) for node in list(editor.graph.nodes) if node.outputs and node.name not in keep):
             changed = True
             editor.tidy()
@@ -43,6 +43,17 @@ def _with_constant(node: gs.Node) -> tuple[gs.Tensor, np.ndarray | None]:
     """The computed operand of a binary operator, and the constant one."""
     swap = int(node.op != "Div" and isinstance(node.inputs[0], gs.Constant))
     return node.inputs[swap], constant(node, 1 - swap)
+
+
+def _same_size_resize(editor: Editor, node: gs.Node) -> bool:
+    if node.op != "Resize" or node.outputs[0].name in editor.exposed or len(node.inputs) < 4:
+        return False
+    source, shape = node.inputs[0], node.inputs[0].shape
+    cropping = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if cropping or shape is None or None in shape[1:] or shape != node.outputs[0].shape:
+        return False
+    editor.redirect(editor.remove(node), source)
+    return True
 
 
 def _hard_swish(editor: Editor, node: gs.Node) -> bool:
@@ -143,14 +154,12 @@ def _conv_before_resize(editor: Editor, node: gs.Node, network: Network, worth: 
             term.inputs[0].name = node.name
         if resize:
             resize.inputs[0] = term
-            if len(resize.inputs) > 3 and resize.inputs[3].name:
-                resize.inputs[3] = (
-                    editor.op(resize.name, "Where", np.arange(4) == 1, ints(len(offsets)), resize.inputs[3])
-                    if constant(resize, 3) is None
-                    else editor.constant(
-                        resize.name, np.where(np.arange(4) == 1, len(offsets), resize.inputs[3].values)
-                    )
-                )
+            if len(resize.inputs) > 3 and resize.inputs[3].name:  # its sizes include the number of channels
+                where, sizes = (np.arange(4) == 1, ints(len(offsets))), constant(resize, 3)
+                if sizes is None:
+                    resize.inputs[3] = editor.op(resize.name, "Where", *where, resize.inputs[3])
+                else:
+                    resize.inputs[3] = editor.constant(resize.name, np.where(*where, sizes))
             term, _ = editor.detach(resize)
         terms.append(term)
     total = terms[0]

@@ -51,8 +51,9 @@ class Layout:
         self.units = {name: node for name, node in nodes.items() if self.unit_of[name] == name}
         self.overflowing = {name for name, node in nodes.items() if self._overflows(node)}
         self.pinned, self.held = held, set(held)
+        self.decoding = {node.name for tensor in self.network.graph.outputs for node in decoding(tensor)}
         if "fp32 output resize" in rules.options:
-            self.held |= {n.name for tensor in self.network.graph.outputs for n in decoding(tensor) if n.op == "Resize"}
+            self.held |= {name for name in self.decoding if nodes[name].op == "Resize"}
         self.followers = [name for name, node in self.units.items() if name not in self.held and self._follows(node)]
         self.feeds: dict[str, list[str]] = {name: [] for name in self.units}
         self.fed_by: dict[str, list[str]] = {name: [] for name in self.units}

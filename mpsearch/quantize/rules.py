@@ -43,10 +43,12 @@ CPU_OPTIONS = (
     "int8 LeakyRelu",
     "int8 Softmax",
     "pad input channels",
-    "resize by matmul",
+    "output resize by matmul",
+    "inner resize by matmul",
+    "unfused layer norm",
 )
-GPU_OPTIONS = ("int8 Add", "resize by matmul", "fp32 output resize")
-OFF_BY_DEFAULT = {True: {"int8 Softmax"}, False: {"resize by matmul", "fp32 output resize"}}
+GPU_OPTIONS = ("int8 Add", "output resize by matmul", "fp32 output resize")
+OFF_BY_DEFAULT = {True: {"int8 Softmax"}, False: {"output resize by matmul", "fp32 output resize"}}
 
 
 def options_for(*, unsigned: bool) -> tuple[str, ...]:

@@ -39,8 +39,7 @@ def add_rounding(editor: Editor, layout: Layout, sites: Sequence[Site], gates: g
             readers = [reader for reader in tensor.outputs if reader.name in nodes]
             result = rounded(number, tensor, site.name)
             result.dtype = np.float32
-            for reader in readers:
-                reader.inputs = [result if other is tensor else other for other in reader.inputs]
+            editor.redirect(tensor, result, readers)
             if any(tensor is output for output in editor.graph.outputs) and tensor.inputs:
                 result.name, tensor.name = tensor.name, result.name
                 editor.graph.outputs = [result if output is tensor else output for output in editor.graph.outputs]

@@ -50,6 +50,7 @@ class FloatWriter:
         self.retype(node)
         original = self.layout.network.nodes[node.name]
         smooth = node.attrs.get("mode", "nearest") != "nearest"
-        if "resize by matmul" in self.layout.rules.options and smooth and resize.is_upsampling(original):
+        option = f"{'output' if node.name in self.layout.decoding else 'inner'} resize by matmul"
+        if option in self.layout.rules.options and smooth and resize.is_upsampling(original):
             source, dtype = node.inputs[0], DTYPES[self.placement.float_types[node.name]]
             resize.by_matmul(self.editor, original, source, self.editor.remove(node), dtype)

@@ -64,6 +64,9 @@ class UnsignedWriter(FloatWriter):
         original = self.layout.network.nodes[node.name]
         if self.placement.precisions[node.name] != "int8":
             self._keep_float(node, original)
+            normed = node.op == "Add" and any(n.op == "LayerNormalization" for n in original.outputs[0].outputs)
+            if normed and "unfused layer norm" in self.layout.rules.options:
+                node.op = "Sum"  # an Add would fuse into SkipLayerNormalization, which is slower than the two
             super().write(node)
             return
         if resize.is_upsampling(original) and self.scales.grid(node.inputs[0].name) == self.scales.grid(

@@ -35,7 +35,7 @@ from mpsearch.targets.blueprint import make_blueprint
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 WORKS = "works"
-TOLERANCE = {"fp32": 1e-4, "fp16": 0.01, "int8": 0.05, "fp8": 0.15}
+TOLERANCE = {"fp32": 3e-3, "fp16": 0.01, "int8": 0.05, "fp8": 0.15}  # a GPU may multiply FP32 as TF32
 SETTINGS = Calibration(method="minmax", equalize=False, correct_weights=False)
 # Input shape, weight shape and nodes.
 GRAPHS: dict[Kind, tuple[str, tuple[int, ...], str]] = {
@@ -107,7 +107,7 @@ def try_form(bench: Bench, precision: Precision, kind: Kind, form: Form) -> str:
     except BuildError as failure:
         return f"fails: {failure}"
     if not error <= TOLERANCE[precision]:
-        return f"wrong: {'not finite' if np.isinf(error) else f'off by {error:.0%}'}"
+        return f"wrong: {'not finite' if np.isinf(error) else f'off by {error:.1%}'}"
     return f"falls back to {built.pop().upper()}" if built and precision not in built else WORKS
 
 

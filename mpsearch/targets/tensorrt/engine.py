@@ -5,6 +5,7 @@ import statistics
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,23 +34,26 @@ class TensorRTEngine:
     lanes = 1
 
     def __init__(self, trt: Any, backend: Any, content: bytes, kernel_cache: Path | None) -> None:
-        self._trt, self._content = trt, content
-        self._engine = backend.engine_from_bytes(content)
+        self._trt, self._backend, self._content = trt, backend, content
+        self._engine, self._config = backend.engine_from_bytes(content), []
         if kernel_cache:
-            self._config = self._engine.create_runtime_config()
-            self._kernel_cache = self._config.create_runtime_cache()
+            self._config = [self._engine.create_runtime_config()]
+            self._compiled = self._config[0].create_runtime_cache()
             if kernel_cache.is_file():
-                self._kernel_cache.deserialize(kernel_cache.read_bytes())
-            self._config.set_runtime_cache(self._kernel_cache)
-            self._context = self._engine.create_execution_context(self._config)
-            write_whole(kernel_cache, bytes(self._kernel_cache.serialize()))
-        else:
-            self._context = self._engine.create_execution_context()
-        if self._context is None:
-            raise BuildError("TensorRT could not create an execution context")
-        self._runner = backend.TrtRunner(self._context)
-        self._runner.activate()
+                self._compiled.deserialize(kernel_cache.read_bytes())
+            self._config[0].set_runtime_cache(self._compiled)
+        self._runner = self._start_runner()
+        if kernel_cache:
+            write_whole(kernel_cache, bytes(self._compiled.serialize()))
         self._timer: tuple[Mapping[str, Any], device.Timer] | None = None
+
+    def _start_runner(self) -> Any:
+        context = self._engine.create_execution_context(*self._config)
+        if context is None:
+            raise BuildError("TensorRT could not create an execution context")
+        runner = self._backend.TrtRunner(context)
+        runner.activate()
+        return runner
 
     def hold(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         return Resident(feed)
@@ -58,17 +62,12 @@ class TensorRTEngine:
         self._drop_timer()
         return self._runner.infer(dict(feed), check_inputs=False)
 
-    def _bind(self, feed: Mapping[str, Any]) -> None:
-        self._drop_timer()
-        self._runner.infer(dict(feed), check_inputs=False, copy_outputs_to_host=False)
-
-    def _enqueue(self) -> bool:
-        return self._context.execute_async_v3(self._runner.stream.ptr)
-
     def time(self, feed: Mapping[str, Any], runs: int) -> list[float]:
         if self._timer is None or self._timer[0] is not feed:
-            self._bind(feed)
-            self._timer = feed, device.Timer(self._enqueue, self._runner.stream.ptr)
+            self._drop_timer()
+            self._runner.infer(dict(feed), check_inputs=False, copy_outputs_to_host=False)  # binds the addresses
+            stream = self._runner.stream.ptr
+            self._timer = feed, device.Timer(partial(self._runner.context.execute_async_v3, stream), stream)
         return self._timer[1].time(runs)
 
     def _drop_timer(self) -> None:
@@ -80,7 +79,7 @@ class TensorRTEngine:
     def example(self) -> dict[str, np.ndarray]:
         """Random inputs of the shapes that the engine was optimized for."""
         random, feed = np.random.default_rng(0), {}
-        for name in self._engine:
+        for name in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
             if self._engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT:
                 shape = tuple(self._engine.get_tensor_profile_shape(name, 0)[1])
                 feed[name] = random.random(shape).astype(self._trt.nptype(self._engine.get_tensor_dtype(name)))
@@ -98,13 +97,11 @@ class TensorRTEngine:
             def report_layer_time(self, name: str, ms: float) -> None:
                 times[name].append(ms)
 
-        self._bind(feed)
-        self._context.profiler = profiler = Profiler()
+        runner, profiler, held = self._start_runner(), Profiler(), Resident(feed)  # a profiled context stays slower
+        runner.context.profiler = profiler
         for _ in range(PROFILED_RUNS):
-            self._enqueue()
-            self._runner.stream.synchronize()
-        self._context.profiler = None
-        del profiler
+            runner.infer(dict(held), check_inputs=False, copy_outputs_to_host=False)
+        _stop(runner)
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def serialize(self) -> bytes:
@@ -112,7 +109,13 @@ class TensorRTEngine:
 
     def close(self) -> None:
         self._drop_timer()
-        self._runner.deactivate()
+        _stop(self._runner)
+
+
+def _stop(runner: Any) -> None:
+    for buffer in runner.output_allocator.buffers.values():  # Polygraphy frees only those of the inputs
+        buffer.free()
+    runner.deactivate()
 
 
 class UnrunnableEngine:

@@ -34,7 +34,9 @@ def check_version(library: str, version: str, settings: Target) -> None:
 class TensorRT:
     def __init__(self, library: str, settings: Target, gpu: str | None) -> None:
         self._rtx, self._settings, self._gpu = library == "tensorrt_rtx", settings, gpu
-        polygraphy_config.USE_TENSORRT_RTX = self._rtx  # read when its TensorRT backend is first imported
+        # Polygraphy reads this as its modules are imported, and the one with its data types has been already.
+        polygraphy_config.USE_TENSORRT_RTX = self._rtx
+        importlib.reload(importlib.import_module("polygraphy.datatype.tensorrt"))
         self.trt = importlib.import_module(library)
         self.backend = importlib.import_module("polygraphy.backend.trt")
         check_version(library, self.trt.__version__, settings)
