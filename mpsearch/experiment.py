@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from mpsearch.plan import Precision
+from mpsearch.plan import PRECISIONS, Precision
 from mpsearch.yamlfile import Settings
 
 METRICS = ("miou", "similarity")
@@ -174,7 +174,7 @@ class Experiment(Settings):
     max_loss: Annotated[float, Field(ge=0)] | None = None
     """The budget for a metric other than miou. The default is 0.05."""
     target: Annotated[Target, BeforeValidator(_target, json_schema_input_type=TargetName | Target)] = Target()
-    precisions: Annotated[tuple[AnyPrecision, ...], BeforeValidator(_listed)] | None = None
+    precisions: Annotated[tuple[AnyPrecision, ...], BeforeValidator(_listed)] = PRECISIONS
     """What the search may use. FP32 is always allowed."""
     pin: dict[str, AnyPrecision] = {}
     """Layers set by hand, by name or glob."""

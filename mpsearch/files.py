@@ -1,10 +1,13 @@
-"""Writing files whole, and recognising them later."""
+"""Writing files whole, recognising them later, and locking with them."""
 
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from pathlib import Path
+
+from filelock import FileLock
 
 from mpsearch.errors import InputError
 
@@ -40,3 +43,9 @@ def check_format(version: object, where: object) -> None:
             f"{where} has format version {version}, and this mpsearch reads up to version {FORMAT_VERSION}. "
             "Upgrade mpsearch to open it."
         )
+
+
+def device_lock(device: str) -> FileLock:
+    """Held around all work on a device, by every run of this user, so that nothing of ours disturbs a timing."""
+    user = os.getuid() if hasattr(os, "getuid") else ""  # Windows has a temporary folder for each user
+    return FileLock(Path(tempfile.gettempdir(), f"mpsearch-{user}-{device}.lock"), poll_interval=0.01)

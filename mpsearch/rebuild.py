@@ -107,11 +107,11 @@ def rebuild(
             outcome = verify(
                 judge,
                 [candidate],
+                (),
                 split=split,
                 reference=judge.take_reference(),
                 budget=None,
                 fp16=rules.fp16,
-                eligible=lambda _: False,
             )
             record = replace(record, outcome=outcome, task=task, split=split, budget=Budget.of(experiment, task.metric))
         export(folder, record, experiment, stored)

@@ -10,7 +10,7 @@ from mpsearch.data.split import Split, spread
 from mpsearch.errors import InputError
 from mpsearch.experiment import Experiment
 from mpsearch.model import paddle
-from mpsearch.model.inputs import batch_size, declared, resolve_inputs
+from mpsearch.model.inputs import declared, image_pixels, resolve_inputs
 from mpsearch.model.network import Feed, Network
 from mpsearch.model.prepare import prepare, run_fp32
 from mpsearch.model.prequantized import KnownScales
@@ -39,10 +39,11 @@ class Task:
     def calibration_set(self, split: Split) -> tuple[Samples, list[int]]:
         samples = self.calibration or self.samples
         pool = list(range(len(samples))) if self.calibration else sorted(split.search)
-        pixels = max(self.plain.size(entry.name) for entry in samples.inputs) // (3 * batch_size(samples.inputs))
         settings = self.experiment.calibration
         limit = (
-            settings.images if "images" in settings.model_fields_set else max(8, CALIBRATION_PIXELS // max(pixels, 1))
+            settings.images
+            if "images" in settings.model_fields_set
+            else max(8, CALIBRATION_PIXELS // image_pixels(samples.inputs))
         )
         return samples, spread(pool, min(settings.images, limit))
 

@@ -20,7 +20,9 @@ def random_graph(seed):
         return name
 
     def conv(x, inputs, outputs, size=3, group=1):
-        kernel = (random.normal(size=(outputs, inputs // group, size, size)) / np.sqrt(inputs // group * size**2)).astype("f")
+        kernel = (
+            random.normal(size=(outputs, inputs // group, size, size)) / np.sqrt(inputs // group * size**2)
+        ).astype("f")
         kernel *= random.uniform(0.2, 2, (outputs, 1, 1, 1))
         kernel[0] *= random.random() > 0.3  # a dead channel
         bias = f", {weight(random.normal(0, 0.2, outputs).astype('f'))}" if random.random() < 0.7 else ""
@@ -28,7 +30,9 @@ def random_graph(seed):
 
     def act(x):
         six = f"{weight(np.float32(0))}, {weight(np.float32(6))}"
-        return op(random.choice([f"Relu({x})", f"HardSwish({x})", f"Clip({x}, {six})", f"LeakyRelu({x})", f"Relu({x})"]))
+        return op(
+            random.choice([f"Relu({x})", f"HardSwish({x})", f"Clip({x}, {six})", f"LeakyRelu({x})", f"Relu({x})"])
+        )
 
     def ints(*values):
         return weight(np.array(values, np.int64))
@@ -64,9 +68,16 @@ def random_graph(seed):
         lambda x, c: op(f"Relu({op(f'Add({conv(act(conv(x, c, c)), c, c)}, {x})')})"),
         lambda x, c: conv(act(conv(act(conv(x, c, 24, 1)), 24, 24, group=24)), 24, c, 1),
         excite,
-        lambda x, c: conv(op(f"Concat<axis=1>({up(act(conv(pool(x), c, c)), random.choice(['nearest', 'linear']))}, {x})"), 2 * c, c, 1),
+        lambda x, c: conv(
+            op(f"Concat<axis=1>({up(act(conv(pool(x), c, c)), random.choice(['nearest', 'linear']))}, {x})"),
+            2 * c,
+            c,
+            1,
+        ),
         lambda x, c: op(f"ConvTranspose<strides=[2,2]>({pool(x)}, {weight((c, c, 2, 2))})"),
-        lambda x, c: op(f"Add({op(f'Mul({act(conv(x, c, c))}, {weight(np.float32(-1.5))})')}, {weight(np.float32(0.3))})"),
+        lambda x, c: op(
+            f"Add({op(f'Mul({act(conv(x, c, c))}, {weight(np.float32(-1.5))})')}, {weight(np.float32(0.3))})"
+        ),
         lambda x, c: conv(x, c, c, group=2),
         tokens,
         halves,

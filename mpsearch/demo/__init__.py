@@ -17,8 +17,8 @@ input:
   std: {list(STD)}
 data:
   images: images
-  masks: masks
-max_miou_loss: 0.01
+  # masks: masks  # with them, the loss is FP32's mIoU minus the plan's; without, it is the stricter label-free one
+max_miou_loss: 0.005
 target: onnxruntime
 output: ../demo
 """
@@ -28,7 +28,10 @@ def write_demo(results: Path) -> Path:
     """Writes the model, images and masks into `results`/demo-data, and returns the experiment file. Files that are
     there already are kept, so the demo can be edited and run again."""
     folder = results / "demo-data"
-    files = {"experiment.yaml": EXPERIMENT.encode(), "model.onnx": (resources.files(__name__) / "model.onnx").read_bytes()}
+    files = {
+        "experiment.yaml": EXPERIMENT.encode(),
+        "model.onnx": (resources.files(__name__) / "model.onnx").read_bytes(),
+    }
     for seed in range(IMAGES):
         for kind, pixels in zip(("images", "masks"), scene(seed), strict=True):
             Image.fromarray(pixels).save(buffer := io.BytesIO(), "png", compress_level=1)

@@ -114,6 +114,15 @@ def batch_size(inputs: Sequence[ModelInput]) -> int:
     return max(inputs, key=lambda entry: len(entry.shape.opt)).shape.opt[0]
 
 
+def batch_values(inputs: Sequence[ModelInput]) -> int:
+    return sum(math.prod(entry.shape.opt) for entry in inputs)
+
+
+def image_pixels(inputs: Sequence[ModelInput]) -> int:
+    """Of one sample, counting three values to a pixel."""
+    return max(1, batch_values(inputs) // (3 * batch_size(inputs)))
+
+
 def ends(inputs: Sequence[ModelInput]) -> dict[str, dict[str, Shape]]:
     """The shapes of all inputs at opt and, where they differ from it, at min and max."""
     at = {end: {entry.name: getattr(entry.shape, end) for entry in inputs} for end in ("opt", "min", "max")}

@@ -88,5 +88,3 @@ def _activation(
         tensor = editor.op(source.name, "Clip" if bounds else "Relu", tensor, *bounds)
     known.ranges[tensor.name] = (low, high)
     return tensor
-
-

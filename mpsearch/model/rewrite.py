@@ -25,7 +25,15 @@ def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed)
         return _conv_before_resize(editor, node, network, MIN_SAVING * total)
 
     changed = False
-    for rule in (_same_size_resize, _hard_swish, _fold_affine, _tokens_last, conv_before_resize, _merge_linear, pad_depthwise):
+    for rule in (
+        _same_size_resize,
+        _hard_swish,
+        _fold_affine,
+        _tokens_last,
+        conv_before_resize,
+        _merge_linear,
+        pad_depthwise,
+    ):
         if sum(rule(editor, node) for node in list(editor.graph.nodes) if node.outputs and node.name not in keep):
             changed = True
             editor.tidy()

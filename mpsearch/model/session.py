@@ -26,10 +26,11 @@ def session(model: onnx.ModelProto | bytes, *, skip: Iterable[str] = (), **setti
     )
 
 
-def share_cores(batch: int) -> tuple[int, int]:
-    """How many batches to run at once, and the threads for each. Few at once, since each holds its activations."""
-    lanes = max(1, min(CORES, 4 // batch))
-    return lanes, max(1, CORES // lanes)
+def share_cores(values: int) -> tuple[int, int]:
+    """How many batches of this many input values to run at once, and the threads for each. Each holds its own
+    activations, so large batches share the cores by threads instead."""
+    lanes = max(1, min(CORES, 8, CORES * 2**21 // values))
+    return lanes, CORES // lanes
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], lanes: int = min(CORES, 8)) -> Iterator[R]:

@@ -7,12 +7,12 @@ import onnx_graphsurgeon as gs
 
 from mpsearch.data.samples import Samples
 from mpsearch.experiment import Calibration
-from mpsearch.files import CACHE, FORMAT_VERSION, digest, write_whole
+from mpsearch.files import CACHE, FORMAT_VERSION, device_lock, digest, write_whole
 from mpsearch.model import weights
 from mpsearch.model.network import Network
 from mpsearch.model.prequantized import KnownScales
 from mpsearch.quantize import rounding, statistics
-from mpsearch.quantize.equalize import choose_gains, equalize
+from mpsearch.quantize.equalize import candidates, choose_gains, equalize
 from mpsearch.quantize.table import Table
 
 
@@ -29,7 +29,8 @@ def cached_table(
     )
     path = CACHE / f"table-{key[:24]}.npz"
     if not path.is_file():
-        write_whole(path, calibrate(network, samples, indices, settings, known).serialize())
+        with device_lock("cpu"):
+            write_whole(path, calibrate(network, samples, indices, settings, known).serialize())
     content = path.read_bytes()
     Table.parse(content, path)
     return content
@@ -40,7 +41,8 @@ def calibrate(
 ) -> Table:
     table = Table()
     if settings.equalize and not (known.ranges or known.weights):  # the user's scales are for the tensors as they are
-        table.gains.update(choose_gains(network, statistics.channel_peaks(network, samples, indices)))
+        peaks = statistics.channel_peaks(network, candidates(network), samples, indices)
+        table.gains.update(choose_gains(network, peaks))
         network = equalize(network, table.gains)
     found = statistics.gather(network, samples, indices)
     table.extremes.update(found.extremes)

@@ -52,6 +52,18 @@ def _carriers(network: Network, node: gs.Node) -> list[gs.Tensor]:
     return []
 
 
+def candidates(network: Network) -> set[str]:
+    """The feature maps that come from convolutions alone."""
+    names: set[str] = set()
+    for node in network.graph.nodes:
+        shape = node.outputs[0].shape or ()
+        if len(shape) > 2 and shape[1] is not None and node.outputs[0].name in network.shapes:
+            carriers = _carriers(network, node)
+            if _is_convolution(node) or (carriers and all(tensor.name in names for tensor in carriers)):
+                names.add(node.outputs[0].name)
+    return names
+
+
 def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """`peaks` holds the largest magnitude in each channel of each feature map."""
     starts = np.cumsum([1, *map(len, peaks.values())])  # channel 0 stands for "cannot change"

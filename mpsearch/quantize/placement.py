@@ -50,10 +50,8 @@ class Layout:
         self.unit_of = {name: name for name in nodes} | {tail.name: name for name, tail in self.tails.items()}
         self.units = {name: node for name, node in nodes.items() if self.unit_of[name] == name}
         self.overflowing = {name for name, node in nodes.items() if self._overflows(node)}
-        self.pinned, self.held = held, set(held)
+        self.held = frozenset(held)
         self.decoding = {node.name for tensor in self.network.graph.outputs for node in decoding(tensor)}
-        if "fp32 output resize" in rules.options:
-            self.held |= {name for name in self.decoding if nodes[name].op == "Resize"}
         self.followers = [name for name, node in self.units.items() if name not in self.held and self._follows(node)]
         self.feeds: dict[str, list[str]] = {name: [] for name in self.units}
         self.fed_by: dict[str, list[str]] = {name: [] for name in self.units}

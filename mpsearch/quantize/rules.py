@@ -47,8 +47,8 @@ CPU_OPTIONS = (
     "inner resize by matmul",
     "unfused layer norm",
 )
-GPU_OPTIONS = ("int8 Add", "output resize by matmul", "fp32 output resize")
-OFF_BY_DEFAULT = {True: {"int8 Softmax"}, False: {"output resize by matmul", "fp32 output resize"}}
+GPU_OPTIONS = ("int8 Add", "output resize by matmul")
+OFF_BY_DEFAULT = {True: {"int8 Softmax"}, False: {"output resize by matmul"}}
 
 
 def options_for(*, unsigned: bool) -> tuple[str, ...]:

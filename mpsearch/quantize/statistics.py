@@ -4,7 +4,7 @@ Tensors are reduced inside the graph, so memory does not grow with the number of
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,14 +14,15 @@ from threadpoolctl import threadpool_limits
 
 from mpsearch.data.samples import Samples
 from mpsearch.model import weights
-from mpsearch.model.graph import Editor, export, ints, is_float
-from mpsearch.model.inputs import batch_size
+from mpsearch.model.graph import Editor, export, ints, is_float, producer
+from mpsearch.model.inputs import batch_size, batch_values
 from mpsearch.model.network import Network
 from mpsearch.model.session import in_parallel, session, share_cores
 from mpsearch.quantize.histogram import bin_counts
 
-SAMPLED_VALUES = 24_000  # of each tensor in each image
+SAMPLED_VALUES = 16_000  # of each tensor in each image
 SAMPLED_POSITIONS = 128  # for the covariance of a layer's input channels
+REARRANGING = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")  # their values are their input's
 MAX_COVARIANCE = 2048  # channels
 
 
@@ -65,7 +66,7 @@ def _float_tensors(editor: Editor, network: Network) -> list[gs.Variable]:
 def _stream(
     editor: Editor, wanted: Mapping[object, gs.Variable], samples: Samples, indices: Sequence[int]
 ) -> Iterator[dict]:
-    lanes, threads = share_cores(batch_size(samples.inputs))
+    lanes, threads = share_cores(batch_values(samples.inputs))
     runner = session(
         export(editor.graph, outputs=list(wanted.values())),
         intra_op_num_threads=threads,
@@ -76,12 +77,14 @@ def _stream(
         yield dict(zip(wanted, values, strict=True))
 
 
-def channel_peaks(network: Network, samples: Samples, indices: Sequence[int]) -> dict[str, np.ndarray]:
-    """The largest magnitude in each channel of each feature map."""
+def channel_peaks(
+    network: Network, names: Collection[str], samples: Samples, indices: Sequence[int]
+) -> dict[str, np.ndarray]:
+    """The largest magnitude in each channel of these feature maps."""
     editor = network.edit()
     wanted: dict[object, gs.Variable] = {}
     for tensor in _float_tensors(editor, network):
-        if len(tensor.shape) >= 3 and tensor.shape[1] is not None:
+        if tensor.name in names:
             axes = ints(*range(2, len(tensor.shape)))
             wanted |= {
                 (tensor.name, op): editor.op("peak", op, tensor, axes, keepdims=0) for op in ("ReduceMin", "ReduceMax")
@@ -100,22 +103,23 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
     dense = {node.inputs[0].name for node in layers if weights.kind(node) != "grouped conv"}
     wanted: dict[object, gs.Variable] = {}
 
+    same: dict[str, str] = {}
+
     def some(count: int, limit: int) -> np.ndarray:
         return np.arange(count) if count <= limit else np.sort(random.choice(count, limit, replace=False))
 
     for tensor in _float_tensors(editor, network):
         name, shape = tensor.name, network.shapes[tensor.name]
         flat = editor.op("sample", "Reshape", tensor, ints(-1))
-        wanted[name, "low"] = editor.op("sample", "ReduceMin", flat, keepdims=0)
-        wanted[name, "high"] = editor.op("sample", "ReduceMax", flat, keepdims=0)
-        if (
-            not network.view.only_reader(tensor, "Relu")
-            or tensor.inputs == []
-            or tensor.inputs[0].op not in ("Conv", "Add")
-        ):
-            wanted[name, "values"] = editor.op(
-                "sample", "GatherElements", flat, some(network.size(name), SAMPLED_VALUES * batch)
-            )
+        source = producer(tensor)
+        if source and source.op in REARRANGING and isinstance(source.inputs[0], gs.Variable):
+            same[name] = same.get(source.inputs[0].name, source.inputs[0].name)
+        else:
+            wanted[name, "low"] = editor.op("sample", "ReduceMin", flat, keepdims=0)
+            wanted[name, "high"] = editor.op("sample", "ReduceMax", flat, keepdims=0)
+            if not (source and source.op in ("Conv", "Add") and network.view.only_reader(tensor, "Relu")):
+                places = some(network.size(name), SAMPLED_VALUES * batch)
+                wanted[name, "values"] = editor.op("sample", "GatherElements", flat, places)
         for axis in (axis for axis in (1, -1) if (name, axis) in read):
             inner = math.prod(shape[2:]) if axis == 1 else 1
             outer, within = np.divmod(some(network.size(name) // shape[axis], SAMPLED_POSITIONS * batch), inner)
@@ -141,4 +145,6 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
                         moments.products = (
                             products.astype(float) if moments.products is None else moments.products + products
                         )
+    for part in (found.extremes, found.counts):
+        part.update({name: part[origin] for name, origin in same.items() if origin in part})
     return found

@@ -53,4 +53,6 @@ class FloatWriter:
         option = f"{'output' if node.name in self.layout.decoding else 'inner'} resize by matmul"
         if option in self.layout.rules.options and smooth and resize.is_upsampling(original):
             source, dtype = node.inputs[0], DTYPES[self.placement.float_types[node.name]]
-            resize.by_matmul(self.editor, original, source, self.editor.remove(node), dtype)
+            resize.by_matmul(
+                self.editor, original, source, self.editor.remove(node), dtype, dense=not self.layout.rules.unsigned
+            )

@@ -28,8 +28,18 @@ from mpsearch.task import Task
 
 
 @dataclass(frozen=True)
+class Searched:
+    trials: Sequence[Trial] = ()
+    structure: Structure | None = None  # if the search got as far as measuring sensitivities
+    anchor_ms: float = 0.0
+    pins: Mapping[str, Precision] = field(default_factory=dict)
+    stopped: str | None = None
+    request: str | None = None  # a digest of what was asked, if there is nothing left to do for it
+
+
+@dataclass(frozen=True)
 class Record:
-    """What a search or a build found. A build has no trials, and one that could not be run has no task."""
+    """What a search or a build found. A build has searched nothing, and one that could not be run has no task."""
 
     model: str
     model_sha256: str
@@ -40,12 +50,8 @@ class Record:
     task: Task | None = None
     split: Split | None = None
     budget: Budget | None = None
+    searched: Searched = field(default_factory=Searched)
     unchecked: str | None = None  # why accuracy was not measured
-    structure: Structure | None = None
-    trials: Sequence[Trial] = ()
-    anchor_ms: float = 0.0
-    pins: Mapping[str, Precision] = field(default_factory=dict)
-    notes: Mapping[str, Any] = field(default_factory=dict)
 
 
 def _figures(latency: Latency | None, loss: Loss | None, scale: float = 1.0) -> dict[str, Any]:
@@ -75,9 +81,9 @@ def _checked(result: Checked) -> dict[str, Any]:
 
 def _trials(record: Record) -> list[dict[str, Any]]:
     """Trials were timed as ratios to FP32, and are restated on the final timing's scale."""
-    fp32 = record.outcome.plain["fp32"].latency if record.trials else None
-    scale = fp32.ms / record.anchor_ms if fp32 else 1.0
-    best = {trial.number for trial in front(record.trials)}
+    fp32 = record.outcome.plain["fp32"].latency if record.searched.trials else None
+    scale = fp32.ms / record.searched.anchor_ms if fp32 else 1.0
+    best = {trial.number for trial in front(record.searched.trials)}
     return [
         {
             "number": trial.number,
@@ -91,7 +97,7 @@ def _trials(record: Record) -> list[dict[str, Any]]:
             "seconds": trial.seconds,
             "error": trial.error,
         }
-        for trial in record.trials
+        for trial in record.searched.trials
     ]
 
 
@@ -149,7 +155,9 @@ def describe(record: Record) -> Summary:
         and winner.loss
         and all(record.budget.used(loss, 0) <= 1 for loss in (winner.loss, winner.held_out) if loss)
     )
-    reasons = explain.LayerReasons(record.structure, record.trials, record.budget, record.pins, plan)
+    reasons = explain.LayerReasons(
+        record.searched.structure, record.searched.trials, record.budget, record.searched.pins, plan
+    )
     total = sum(kernel.ms or 0 for kernel in winner.kernels) or 1
     return {
         "format_version": FORMAT_VERSION,
@@ -179,8 +187,9 @@ def describe(record: Record) -> Summary:
             "conversions_ms": profile.conversions_ms if winner.kernels else None,
         },
         "rejected": [_checked(result) for result in record.outcome.rejected],
-        "findings": explain.findings(record.structure, record.trials, record.budget, plan, built),
-        **record.notes,
+        "findings": explain.findings(record.searched.structure, record.searched.trials, record.budget, plan, built),
+        "stopped": record.searched.stopped,
+        "request": record.searched.request,
         "options": sorted(layout.rules.options),
         "layers": [
             {

@@ -37,7 +37,7 @@ def export(folder: RunFolder, record: Record, experiment: Experiment, table: byt
         run=str(folder.path),
         target=record.runtime.target,  # type: ignore[arg-type]
         options=tuple(sorted(layout.rules.options)),
-        layers={**plan, **dict.fromkeys(sorted(layout.pinned), "fp32")},
+        layers={**plan, **dict.fromkeys(sorted(layout.held), "fp32")},
     )
     files: dict[str, bytes | str] = {
         "best.onnx": write(layout, plan).SerializeToString(),
@@ -52,10 +52,11 @@ def export(folder: RunFolder, record: Record, experiment: Experiment, table: byt
         settings, shapes = layer_settings(layout, plan), {entry.name: entry.shape for entry in layout.network.inputs}
         files["calibration.cache"] = calibration_cache.write(settings.ranges, record.runtime.version)
         files["trtexec.sh"] = calibration_cache.trtexec(PREPARED, "calibration.cache", settings, shapes)
-    summary = describe(record) | {"experiment": files["experiment.yaml"], "files": sorted(files)}
+    summary = describe(record) | {"experiment": files["experiment.yaml"]}
     summary["plugins"] = [str(plugin) for plugin in experiment.target.plugins]
-    if record.trials:
+    if record.searched.stopped:
         files["trials.csv"] = _trials_csv(record, summary)
+    summary["files"] = sorted([*files, "report.html"])
     folder.publish(files | {"report.html": render(summary), SUMMARY: json.dumps(summary, indent=1, ensure_ascii=False)})
 
 
@@ -85,10 +86,10 @@ def experiment_text(experiment: Experiment, network: Network, output: Path) -> s
 def _trials_csv(record: Record, summary: Summary) -> bytes:
     """No cell starts with the user's text, so that no spreadsheet takes one for a formula."""
     text = io.StringIO()
-    layers = list(record.structure.space) if record.structure else []
+    layers = list(record.searched.trials[0].plan) if record.searched.trials else []
     writer = csv.writer(text)
     writer.writerow([*COLUMNS, "error", *(f"layer {name}" for name in layers)])
-    for trial, row in zip(record.trials, summary["trials"], strict=True):
+    for trial, row in zip(record.searched.trials, summary["trials"], strict=True):
         writer.writerow(
             [*map(row.get, COLUMNS), trial.error and f"failed: {trial.error}", *map(trial.plan.get, layers)]
         )

@@ -81,7 +81,7 @@ class RunFolder:
             (self.scratch / STUDY).replace(self.path / STUDY)
         return Study(sqlite_url(self.path / STUDY))
 
-    def copy_study(self, study: Study, identity: Mapping[str, str]) -> None:
+    def copy_study(self, study: Study) -> None:
         """A shared study's trials, so that the folder is whole without the server."""
         with closing(Study(sqlite_url(self.scratch / STUDY), "empty")) as copy:
             optuna.copy_study(
@@ -90,7 +90,9 @@ class RunFolder:
                 to_storage=copy.storage,
                 to_study_name=LOCAL_NAME,
             )
-            optuna.load_study(study_name=LOCAL_NAME, storage=copy.storage).set_user_attr("identity", dict(identity))
+            optuna.load_study(study_name=LOCAL_NAME, storage=copy.storage).set_user_attr(
+                "identity", study.identity_of_copy
+            )
             optuna.delete_study(study_name="empty", storage=copy.storage)
         (self.scratch / STUDY).replace(self.path / STUDY)
 

@@ -7,6 +7,7 @@ import numpy as np
 from mpsearch.data.metrics import MeanIoU
 from mpsearch.data.score import Loss
 from mpsearch.errors import BuildError
+from mpsearch.model.inputs import image_pixels
 from mpsearch.plan import Plan
 from mpsearch.quantize.placement import Layout, Site
 from mpsearch.quantize.simulate import gate_vector, gated
@@ -16,15 +17,13 @@ from mpsearch.targets.base import Blueprint
 from mpsearch.targets.bench import Bench, Built
 
 PROBE_IMAGES = 32
-MAX_RESIDENT_VALUES = 2**27  # of input, on the device at once
+MAX_RESIDENT_PIXELS = 2**25
 
 
 class GatedScorer:
     def __init__(self, bench: Bench, layout: Layout, metric: MeanIoU, indices: Sequence[int], fp32: np.ndarray) -> None:
         """`fp32` holds FP32's tally for every image. Nothing is built until the first score."""
-        network = layout.network
-        values = sum(network.size(entry.name) // entry.shape.opt[0] for entry in network.inputs)
-        self._indices = list(indices[: max(8, MAX_RESIDENT_VALUES // values)])
+        self._indices = list(indices[: max(8, MAX_RESIDENT_PIXELS // image_pixels(layout.network.inputs))])
         self._bench, self._layout, self._metric, self._fp32 = bench, layout, metric, fp32[self._indices]
         self._sites = eight_bit_sites(layout)
         self._engine: Built | None = None

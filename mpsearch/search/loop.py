@@ -10,28 +10,27 @@ from dataclasses import dataclass
 import optuna
 from optuna.trial import TrialState
 
-from mpsearch.data.score import Loss
 from mpsearch.errors import BuildError
 from mpsearch.experiment import Search
 from mpsearch.plan import Plan
 from mpsearch.search.budget import Budget
+from mpsearch.search.guide import Guide
 from mpsearch.search.judge import Judge
-from mpsearch.search.predict import Structure
-from mpsearch.search.sampler import GuidedSampler
+from mpsearch.search.sampler import GuidedSampler, next_uniform
 from mpsearch.search.study import CONSTRAINT, Study
 from mpsearch.search.trial import Trial
+
+INTERRUPTED, OUT_OF_TIME = UNFINISHED = ("it was interrupted", "the time limit was reached")
 
 
 @dataclass(frozen=True)
 class Loop:
     study: Study
-    structure: Structure
+    guide: Guide
     budget: Budget
     settings: Search
-    images: Sequence[int]
     anchor_ms: float
     started: float  # on time.monotonic's clock
-    screen: Callable[[Plan], Loss] | None
     on_trial: Callable[[Trial], None]
 
     def run(self, judges: Sequence[Judge]) -> str:
@@ -42,37 +41,40 @@ class Loop:
             try:
                 reason = self._work(judges[0], 0, stop)
             except KeyboardInterrupt:
-                reason = "interrupted"
+                reason = INTERRUPTED
             finally:
                 stop.set()
             for other in others:
                 other.result()
         return reason
 
-    def _work(self, judge: Judge, worker: int, stop: threading.Event) -> str:
-        study, settings = self.study, self.settings
-        guided = GuidedSampler(self.structure, self.budget, None if worker else self.screen)
-        handle = study.handle(guided)
-        # Resumed runs and other workers must not draw the same random plans.
-        seed = (settings.seed + 7919 * (worker + len(handle.get_trials(deepcopy=False)))) % 2**32
-        seed = None if study.shared else seed  # type: ignore[assignment]
-        other = {
-            "guided": lambda: None,
-            "tpe": lambda: optuna.samplers.TPESampler(seed=seed),
-            "nsga2": lambda: optuna.samplers.NSGAIISampler(population_size=12, seed=seed),
-        }[settings.sampler]()
+    def _other_sampler(self, salt: int) -> optuna.samplers.BaseSampler | None:
+        """Resumed runs and other workers must not draw the same random plans."""
+        seed = None if self.study.shared else (self.settings.seed + 7919 * salt) % 2**32
+        if self.settings.sampler == "nsga2":
+            return optuna.samplers.NSGAIISampler(population_size=12, seed=seed)
+        return optuna.samplers.TPESampler(seed=seed) if self.settings.sampler == "tpe" else None
 
+    def _work(self, judge: Judge, worker: int, stop: threading.Event) -> str:
+        study, settings, space = self.study, self.settings, self.guide.space
+        guided = GuidedSampler(self.guide, self.budget, screens=not worker)
+        handle = study.handle(guided)
+        other = self._other_sampler(worker + len(handle.get_trials(deepcopy=False)))
         while not stop.is_set():
-            if settings.minutes and time.monotonic() - self.started > 60 * settings.minutes:
-                return "the time limit was reached"
+            if not next_uniform(space, study.trials(handle), study.pending(handle, TrialState.RUNNING)):
+                if settings.minutes and time.monotonic() - self.started > 60 * settings.minutes:
+                    return OUT_OF_TIME
+                self.guide.structure()  # before the turn below, since it takes one of its own
             with ExitStack() as turn:
                 turn.enter_context(study.exclusive())  # until the plan is stored, so that workers see each other's
                 trials, running = study.trials(handle), study.pending(handle, TrialState.RUNNING)
                 retry = bool(study.pending(handle, TrialState.WAITING))
                 room = len(trials) + len(running) < settings.trials
-                guided.proposal = None if retry or not room else guided.start(trials, running)
-                if room and not (retry or guided.proposal or other):
-                    guided.proposal = guided.propose(trials, running)
+                guided.proposal = None if retry or not room else next_uniform(space, trials, running)
+                if room and not (retry or guided.proposal):
+                    if self.guide.measured is None:
+                        continue  # another worker has just taken the last uniform plan
+                    guided.proposal = None if other else guided.propose(trials, running)
                 if retry or guided.proposal or (room and other):
                     handle.sampler = other if other and not guided.proposal else guided
                     purpose = guided.proposal.purpose if guided.proposal else settings.sampler
@@ -86,18 +88,18 @@ class Loop:
             if not running:
                 return "no further gain was expected" if room else "the trial limit was reached"
             study.wait(handle)
-        return "interrupted"
+        return INTERRUPTED
 
     def _objective(
         self, trial: optuna.Trial, judge: Judge, purpose: str, release: Callable[[], None]
     ) -> tuple[float, float]:
-        plan = Plan({name: trial.suggest_categorical(name, choices) for name, choices in self.structure.space.items()})  # type: ignore[misc]
+        plan = Plan({name: trial.suggest_categorical(name, choices) for name, choices in self.guide.space.items()})  # type: ignore[misc]
         purpose = trial.user_attrs.get("purpose", purpose)  # a retry keeps its own
         trial.set_user_attr("purpose", purpose)
         release()
         try:
             budget = None if purpose.startswith("all ") else self.budget
-            measurement = judge.measure(self.structure.layout, plan, self.images, self.anchor_ms, budget)
+            measurement = judge.measure(self.guide.layout, plan, self.guide.images, self.anchor_ms, budget)
         except BuildError as error:
             trial.set_user_attr("error", str(error))
             raise

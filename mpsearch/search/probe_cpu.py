@@ -13,7 +13,7 @@ import onnxruntime as ort
 from mpsearch.data.metrics import MeanIoU, Metric
 from mpsearch.data.outputs import decoding
 from mpsearch.model.graph import Editor, captured, export
-from mpsearch.model.inputs import batch_size
+from mpsearch.model.inputs import batch_size, batch_values, image_pixels
 from mpsearch.model.session import in_parallel, session, share_cores
 from mpsearch.quantize.placement import Layout, Site
 from mpsearch.quantize.simulate import add_rounding
@@ -45,7 +45,7 @@ def probe_on_cpu(
     ends = [steps[-1].inputs[0] if (steps := decoding(tensor)) else tensor for tensor in network.graph.outputs]
     ends = ends if isinstance(metric, MeanIoU) else list(network.graph.outputs)
     batch = batch_size(network.inputs)
-    lanes, threads = share_cores(batch)
+    lanes, threads = share_cores(batch_values(network.inputs))
     segments = _cut(layout, groups, {tensor.name for tensor in ends}, threads)
 
     def finish(live: Values, start: int) -> Values:
@@ -77,8 +77,8 @@ def probe_on_cpu(
             live = segment.run(segment.clean, live)
         return noise
 
-    pixels = max(network.size(entry.name) for entry in network.inputs) // (3 * batch)
-    count = int(np.clip(PIXELS // max(pixels, 1), 2, IMAGES * (4 if pixels < 2**16 else 1)))
+    pixels = image_pixels(network.inputs)
+    count = int(np.clip(PIXELS // pixels, 2, IMAGES * (4 if pixels < 2**16 else 1)))
     return np.mean(list(in_parallel(one_batch, samples.batches(indices[: max(count, batch)]), lanes)), axis=0).tolist()
 
 

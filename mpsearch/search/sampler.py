@@ -1,6 +1,6 @@
 """The default sampler: the uniform plans, then the integer program's, until it expects no more gain."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,17 +9,17 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
 
-from mpsearch.data.score import Loss
 from mpsearch.errors import BuildError
 from mpsearch.plan import EIGHT_BIT, Plan
 from mpsearch.search.budget import Budget
-from mpsearch.search.predict import LatencyModel, Structure, fit_noise
+from mpsearch.search.guide import Guide
+from mpsearch.search.predict import LatencyModel, fit_noise
 from mpsearch.search.program import solve
-from mpsearch.search.space import uniform_plans
+from mpsearch.search.space import Space, uniform_plans
 from mpsearch.search.trial import Trial, measured
 
 MIN_GAIN = 0.005  # of the best latency
-PATIENCE = 4  # trials in a row that bring no faster plan within the budget
+PATIENCE = 5  # trials in a row that bring no faster plan within the budget
 AIM = 0.985  # of the budget
 FRONT = (0.8, 0.55, 1.5)  # further aims: two safer plans to fall back on, and one that shows what more budget buys
 
@@ -34,17 +34,26 @@ def uniform_purpose(precision: str) -> str:
     return f"all {precision.upper()}"
 
 
-class GuidedSampler(optuna.samplers.BaseSampler):
-    """Optuna cannot be told that a sampler has run out of ideas, so call `propose` before each trial."""
+def next_uniform(space: Space, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
+    """Every sampler begins with the uniform plans."""
+    seen = {trial.plan for trial in trials} | set(running)
+    return next(
+        (Proposal(plan, uniform_purpose(p)) for p, plan in uniform_plans(space).items() if plan not in seen), None
+    )
 
-    def __init__(self, structure: Structure, budget: Budget, screen: Callable[[Plan], Loss] | None = None) -> None:
-        """`screen` scores an INT8 plan without building it."""
-        self._structure, self._budget, self._screen = structure, budget, screen
+
+class GuidedSampler(optuna.samplers.BaseSampler):
+    """Optuna cannot be told that a sampler has run out of ideas, so set `proposal` from `propose` before each trial."""
+
+    def __init__(self, guide: Guide, budget: Budget, *, screens: bool) -> None:
+        """With `screens`, an INT8 plan is scored on the gated graph before it is proposed."""
+        self._guide, self._budget = guide, budget
+        self._screen = guide.gated.loss if guide.gated and screens else None
         self._screened: dict[Plan, float] = {}
         self.proposal: Proposal | None = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {name: CategoricalDistribution(choices) for name, choices in self._structure.space.items()}
+        return {name: CategoricalDistribution(choices) for name, choices in self._guide.space.items()}
 
     def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, Any]) -> dict[str, Any]:
         return dict(self.proposal.plan) if self.proposal else {}
@@ -52,19 +61,13 @@ class GuidedSampler(optuna.samplers.BaseSampler):
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: Any
     ) -> Any:
-        return self._structure.space[param_name][0]
-
-    def start(self, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
-        """The next uniform plan. Every sampler begins with these."""
-        seen = {trial.plan for trial in trials} | set(running)
-        plans = uniform_plans(self._structure.space).items()
-        return next((Proposal(plan, uniform_purpose(p)) for p, plan in plans if plan not in seen), None)
+        return self._guide.space[param_name][0]
 
     def propose(self, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
         budget, known = self._budget, measured(trials)
-        if set(uniform_plans(self._structure.space).values()) - {trial.plan for trial in trials} or not known:
+        if next_uniform(self._guide.space, trials, ()) or not known:
             return None  # another worker is still measuring what the models are fitted on
-        latency = LatencyModel(self._structure, [(trial.plan, measurement) for trial, measurement in known])
+        latency = LatencyModel(self._guide.structure(), [(trial.plan, measurement) for trial, measurement in known])
         best = next(((trial, measurement) for trial, measurement in known if trial.passes(budget)), None)
         purpose = f"aimed at {budget.loss:g}" + (
             f" and {budget.class_loss:g} a class" if budget.class_loss is not None else ""
@@ -79,7 +82,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             if not (t.measurement and t.measurement.stopped_early and not budget.hopeless(t.measurement.loss))
         }
 
-        aim = AIM * 0.985 ** sum(not trial.passes(budget) for trial in misses)
+        aim = AIM * 0.975 ** sum(not trial.passes(budget) for trial in misses)
         for _ in range(8 if len(misses) < PATIENCE else 0):
             plan = self._solve(latency, trials, running, aim)
             gain = latency.predict(best[0].plan) - latency.predict(plan) if best and plan else None
@@ -108,8 +111,10 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         self, latency: LatencyModel, trials: Sequence[Trial], running: Sequence[Plan], aim: float
     ) -> Plan | None:
         observed = self._screened | {trial.plan: self._budget.used(m.loss) for trial, m in measured(trials)}
-        noise = fit_noise(self._structure, list(observed.items()))
-        return solve(self._structure, latency, noise, aim**2, taken=running, failed=[t.plan for t in trials if t.error])
+        noise = fit_noise(self._guide.structure(), list(observed.items()))
+        return solve(
+            self._guide.structure(), latency, noise, aim**2, taken=running, failed=[t.plan for t in trials if t.error]
+        )
 
     def _survives_screen(self, plan: Plan) -> bool:
         if self._screen and plan not in self._screened and "int8" in plan.values() and "fp8" not in plan.values():

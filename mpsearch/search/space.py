@@ -29,9 +29,10 @@ def make_space(layout: Layout, allowed: Collection[Precision], pins: Mapping[str
 def uniform_plans(space: Space) -> dict[Precision, Plan]:
     """For each precision, the plan that uses it wherever it can, and elsewhere the fastest float."""
     plans: dict[Precision, Plan] = {}
-    for precision in PRECISIONS:
+    free = [name for name, choices in space.items() if len(choices) > 1]
+    for precision in ("int8", "fp16", "fp32", "fp8"):  # the likeliest winners first
         order = (precision, "fp16")
         plan = Plan({name: next((p for p in order if p in choices), choices[0]) for name, choices in space.items()})
-        if (precision == "fp32" or precision in plan.values()) and plan not in plans.values():
+        if (precision == "fp32" or any(plan[name] == precision for name in free)) and plan not in plans.values():
             plans[precision] = plan
     return plans

@@ -113,6 +113,11 @@ class Study:
     def identity(self) -> dict[str, str] | None:
         return self.optuna.user_attrs.get("identity")
 
+    @property
+    def identity_of_copy(self) -> dict[str, str]:
+        """A folder's copy of a shared study is a record, and not one to resume."""
+        return (self.identity or {}) | {"copy of": self.name}
+
     def adopt(self, identity: Mapping[str, str], loss_name: str) -> None:
         """Stamps a new study with what it measures, and refuses to join one that measures something else."""
         with self.exclusive():

@@ -1,27 +1,30 @@
 """Chooses how layers without weights are written, by timing the model with each choice turned over."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from mpsearch.errors import BuildError
-from mpsearch.plan import Plan
 from mpsearch.quantize.placement import Layout
 from mpsearch.quantize.rules import options_for
 from mpsearch.search.judge import Judge
+from mpsearch.search.space import Space, uniform_plans
 from mpsearch.targets.blueprint import make_blueprint
 
 ROUNDS = 5
 MIN_GAIN = 0.01  # less than this is noise, and the default stays
 
 
-def with_options(layout: Layout, options: frozenset[str]) -> Layout:
-    return Layout(layout.scales, replace(layout.rules, options=options), layout.pinned)
+def with_options(layout: Layout, options: Iterable[str]) -> Layout:
+    return Layout(layout.scales, replace(layout.rules, options=frozenset(options)), layout.held)
 
 
-def tune_options(judge: Judge, layout: Layout, plan: Plan) -> list[str]:
-    """`plan` should be the one that is likely to be fastest."""
-    bench = judge.bench
+def tune_options(judge: Judge, layout: Layout, space: Space, say: Callable[[str], None]) -> list[str]:
+    """They are timed on the plan that is likely to be fastest: INT8 on a CPU, and FP16 on a GPU."""
+    say("Timing the ways to write layers without weights")
+    bench, uniform = judge.bench, uniform_plans(space)
+    plan = uniform["fp16"] if "fp16" in uniform and not layout.rules.unsigned else next(iter(uniform.values()))
     present = {f"int8 {node.op}" for node in layout.network.graph.nodes}
     current = bench.build(make_blueprint(layout, plan, bench.settings))
     for option in options_for(unsigned=layout.rules.unsigned) if bench.settings.precision_api == "graph" else ():

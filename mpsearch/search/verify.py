@@ -1,6 +1,6 @@
 """The last word: a short list, fixed beforehand, is timed again and checked on images that the search never saw."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -81,12 +81,12 @@ def short_list(trials: Sequence[Trial], layout: Layout, budget: Budget) -> list[
 def verify(
     judge: Judge,
     candidates: Sequence[Candidate],
+    eligible: Collection[Precision],
     *,
     split: Split,
     reference: np.ndarray,
     budget: Budget | None,
     fp16: bool,
-    eligible: Callable[[Precision], bool],
 ) -> Outcome:
     """Picks the fastest that passes, among the candidates and those plain builds that are `eligible`. Without a
     budget, any that runs passes."""
@@ -116,7 +116,7 @@ def verify(
                 )
             return results[candidate.name]
 
-        runners = [*candidates, *(candidate for p, candidate in plains.items() if eligible(p))]
+        runners = [*candidates, *(candidate for p, candidate in plains.items() if p in eligible)]
         runners = [candidate for candidate in runners if candidate.name in engines]
         runners.sort(
             key=lambda c: np.median(times[c.name] / times["plain FP32"]) * (1 - MIN_GAIN * (c not in candidates))

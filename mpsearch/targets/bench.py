@@ -1,20 +1,17 @@
 """One runtime on one device, in a process of its own."""
 
-import getpass
 import itertools
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from filelock import FileLock
 
 from mpsearch.errors import BuildError
 from mpsearch.experiment import Target
+from mpsearch.files import device_lock
 from mpsearch.model.network import Feed
 from mpsearch.targets import jobs
 from mpsearch.targets.base import Blueprint
@@ -34,11 +31,6 @@ class Latency:
     @classmethod
     def of(cls, rounds: np.ndarray) -> "Latency":
         return cls(*np.quantile(rounds, [0.5, 0.1, 0.9]).tolist())
-
-
-def device_lock(device: str) -> FileLock:
-    """Held around all work on a device, by every run of this user, so that nothing of ours disturbs a timing."""
-    return FileLock(Path(tempfile.gettempdir(), f"mpsearch-{getpass.getuser()}-{device}.lock"), poll_interval=0.01)
 
 
 class Bench:

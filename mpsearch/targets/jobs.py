@@ -10,7 +10,7 @@ from mpsearch.data.metrics import AGAINST_FP32, MeanIoU, Metric
 from mpsearch.data.score import margins
 from mpsearch.errors import BuildError
 from mpsearch.experiment import Target
-from mpsearch.model.inputs import batch_size
+from mpsearch.model.inputs import batch_size, batch_values
 from mpsearch.model.network import Feed
 from mpsearch.model.session import in_parallel
 from mpsearch.quantize.simulate import GATES, confusion_name, truth_name
@@ -84,10 +84,8 @@ def score(number: int, metric: Metric, indices: Sequence[int], is_reference: boo
 
         return [one_image(0)] if len(batch) == 1 else list(in_parallel(one_image, range(len(batch))))
 
-    lanes = max(1, min(engine.lanes, 2**23 // max(np.prod(entry.shape.opt) for entry in samples.inputs)))
-    return np.array(
-        [tally for tallies in in_parallel(one_batch, samples.batches(indices), int(lanes)) for tally in tallies]
-    )
+    lanes = max(1, min(engine.lanes, 2**24 // batch_values(samples.inputs)))
+    return np.array([tally for tallies in in_parallel(one_batch, samples.batches(indices), lanes) for tally in tallies])
 
 
 def _hold_images(number: int, metric: MeanIoU, indices: Sequence[int]) -> None:
