@@ -23,12 +23,13 @@ class Model:
         self._inputs, self._on_gpu = summary["inputs"], summary["target"] == "tensorrt"
         settings = Target(threads=threads or os.cpu_count() or 1, plugins=tuple(summary["plugins"]))
         library = summary["runtime"]["library"].lower().replace("-", "_").replace(" ", "")
+        path, built_by = folder / deployable(summary), "{library} {version} for {device}".format(**summary["runtime"])
         try:
-            self._engine = open_runtime(library, settings).load((folder / deployable(summary)).read_bytes())
+            self._engine = open_runtime(library, settings).load(path.read_bytes())
         except Exception as error:  # each runtime has types of its own
             raise BuildError(
-                f"{folder / deployable(summary)} was built by {summary['runtime']['library']} {summary['runtime']['version']} for "
-                f"{summary['runtime']['device']}, and does not load here: {error} Build it here with `mpsearch build plan.yaml`."
+                f"{path}, built by {built_by}, does not "
+                f"load here: {error} Build it here with `mpsearch build plan.yaml`."
             ) from error
 
     def __call__(self, *arrays: Any, **named: Any) -> np.ndarray | dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
 """The exceptions that mpsearch raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class MpsearchError(Exception):
@@ -22,4 +22,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(word.lower(), names, n=3, cutoff=0.6)
     if near:
         return f"Did you mean {' or '.join(repr(names[name]) for name in near)}?"
-    return f"Known names: {', '.join(list(names.values())[:16])}{', ...' if len(names) > 16 else ''}."
+    return f"Known names: {first_few(list(names.values()), 16)}."
+
+
+def first_few(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + ", ..." * (len(names) > count)

@@ -120,7 +120,7 @@ class Data(Settings):
     calibration: Images = None
     """Images to calibrate on. Otherwise they are drawn from `images`."""
     ignore_index: Annotated[int, Field(ge=-1, le=65535)] = 255
-    label_map: dict[Label | Literal["other"], Label] = {}
+    label_map: dict[Label | Literal["other"], Label] = Field(default_factory=dict)
     """Mask value to class. The key `other` stands for every value not listed."""
     palette: tuple[tuple[Byte, Byte, Byte], ...] = ()
     """For colour masks: the RGB colour of each mask value, in order."""
@@ -176,7 +176,7 @@ class Experiment(Settings):
     target: Annotated[Target, BeforeValidator(_target, json_schema_input_type=TargetName | Target)] = Target()
     precisions: Annotated[tuple[AnyPrecision, ...], BeforeValidator(_listed)] = PRECISIONS
     """What the search may use. FP32 is always allowed."""
-    pin: dict[str, AnyPrecision] = {}
+    pin: dict[str, AnyPrecision] = Field(default_factory=dict)
     """Layers set by hand, by name or glob."""
     calibration: Calibration = Calibration()
     search: Search = Search()

@@ -62,7 +62,8 @@ def rebuild(
     table = Table.parse(stored, home / TABLE)
     if digest(prepared, stored) != saved.prepared_sha256:
         raise InputError(
-            f"{plan_path} belongs to another run than the {PREPARED} and {TABLE} in {home}. Keep a run's files together."
+            f"{plan_path} belongs to another run than the {PREPARED} and {TABLE} in {home}. Keep a run's files "
+            "together."
         )
     if (output / STUDY).exists() or output.resolve() == home.resolve():
         raise InputError(f"{output} holds a run, which a build would overwrite. Name another folder with --output.")
@@ -76,7 +77,7 @@ def rebuild(
         unchecked = missing if bench.info.can_run else f"it was built for {bench.info.device}, and not run"
         task = None if unchecked else load_task(experiment, source, folder.scratch)
         model = onnx.load_from_string(prepared)
-        network = annotate(model, resolve_inputs(model, experiment.input), task and task.feed)
+        network = annotate(model, resolve_inputs(model, experiment.input), task.feed if task else None)
         wanted = {**match(saved.layers, network.nodes, network.layers), **match(changes, network.nodes, network.layers)}
         for name in network.layers.keys() - wanted.keys():
             raise InputError(
@@ -159,7 +160,8 @@ def _source(experiment: Experiment, saved: PlanFile, prepared: bytes, name: str)
     source = load_source(model)
     if source.sha256 != saved.model_sha256:
         raise InputError(
-            f"The model {source.name} has changed since this plan was made, and its scales no longer fit. Run the search again."
+            f"The model {source.name} has changed since this plan was made, and its scales no longer fit. Run the "
+            "search again."
         )
     return source
 

@@ -65,7 +65,8 @@ def show_kernels(kernels: Sequence[Kernel], *, times: bool) -> None:
     conversions = [kernel for kernel in kernels if kernel.conversion]
     share = f", {sum(kernel.ms or 0 for kernel in conversions) / total:.1%} of {total:.4g} ms" * times
     print(
-        f"Convolutions and matrix products: {describe(dict(counts.most_common())) or 'none'}. Conversions: {len(conversions)}{share}."
+        f"Convolutions and matrix products: {describe(dict(counts.most_common())) or 'none'}. Conversions: "
+        f"{len(conversions)}{share}."
     )
 
 

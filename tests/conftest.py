@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
 
+import shutil
+
 import pytest
+import yaml
 from hypothesis import settings
 
 import mpsearch
@@ -37,3 +40,20 @@ def finished(demo):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(demo.parent)
         return mpsearch.run(demo, progress=False)
+
+
+@pytest.fixture
+def small(demo, tmp_path):
+    """Writes an experiment on 18 of the demo's images into the working directory, with any keys replaced."""
+    shutil.copy(demo.parent / "model.onnx", tmp_path)
+    for kind in ("images", "masks"):
+        (tmp_path / kind).mkdir()
+        for path in sorted((demo.parent / kind).iterdir())[:18]:
+            shutil.copy(path, tmp_path / kind)
+
+    def write(name="experiment.yaml", **changes):
+        settings = yaml.safe_load(demo.read_text()) | {"output": "run"} | changes
+        (tmp_path / name).write_text(yaml.safe_dump(settings))
+        return tmp_path / name
+
+    return write

@@ -79,6 +79,8 @@ def random_graph(seed):
             f"Add({op(f'Mul({act(conv(x, c, c))}, {weight(np.float32(-1.5))})')}, {weight(np.float32(0.3))})"
         ),
         lambda x, c: conv(x, c, c, group=2),
+        lambda x, c: op(f"PRelu({conv(x, c, c)}, {weight(random.uniform(-0.3, 1.1, (c, 1, 1)).astype('f'))})"),
+        lambda x, c: conv(op(f"Softmax<axis=1>({conv(x, c, 10)})"), 10, c),
         tokens,
         halves,
     ]

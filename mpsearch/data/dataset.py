@@ -105,6 +105,7 @@ def check_reference(metric: Metric, tallies: np.ndarray) -> None:
             if both.sum() - chance <= MIN_KAPPA * (1 - chance):
                 raise InputError(
                     f"FP32 scores near chance against the masks of '{output.name}' (mIoU "
-                    f"{score.miou(counts[metrics.FP32_AGAINST_MASKS]):.3f}), so every plan would pass. {cure}, and that "
+                    f"{score.miou(counts[metrics.FP32_AGAINST_MASKS]):.3f}), so every plan would pass. {cure}, and "
+                    "that "
                     "the masks number the classes as the model does (data.label_map)."
                 )

@@ -1,5 +1,6 @@
 """Finds the images, and the mask that belongs to each."""
 
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -82,8 +83,8 @@ def find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
         options = by_name.get(stem) or by_name.get(IMAGE_SUFFIX.sub("", stem)) or by_name.get(image.name.lower())
         if not options:
             raise InputError(f"{image} has no mask in {folder}. Add {image.stem}.png there, or remove the image.")
-        (rank, mask), *others = sorted(((-_shared_folders(path, image, folder), rank), path) for rank, path in options)
-        if others and others[0][0] == rank:
+        (fit, mask), *others = sorted(((-_shared_folders(path, image, folder), rank), path) for rank, path in options)
+        if others and others[0][0] == fit:
             raise InputError(f"{image} has two masks, {mask} and {others[0][1]}. Remove one, or use a list file.")
         if mask in found:
             raise InputError(f"{found[mask]} and {image} both match the mask {mask}. Remove one, or use a list file.")
@@ -93,7 +94,7 @@ def find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
 
 def _shared_folders(mask: Path, image: Path, root: Path) -> int:
     pairs = zip(reversed(mask.parent.relative_to(root).parts), reversed(image.parent.parts), strict=False)
-    return len(os.path.commonprefix(list(zip(*pairs, strict=True))))
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _read_list(path: Path, setting: str) -> tuple[list[Path], list[Path]]:

@@ -108,7 +108,8 @@ def decode(item: Any, inputs: Sequence[ModelInput], name: str) -> tuple[list[lis
     if (picture := as_picture(item)) is not None:
         if len(inputs) > 1 or inputs[0].image is None:
             raise InputError(
-                f"{name} is a picture, but the model takes {', '.join(f'{e.name} {list(e.shape.opt)}' for e in inputs)}. "
+                f"{name} is a picture, but the model takes "
+                f"{', '.join(f'{e.name} {list(e.shape.opt)}' for e in inputs)}. "
                 "Give .npz files with one preprocessed array for each input."
             )
         if isinstance(picture, Image.Image):

@@ -92,7 +92,8 @@ def spool(items: Iterable[Any], inputs: Sequence[ModelInput], folder: Path) -> S
         name = str(item) if isinstance(item, Path) else f"item {number}"
         return name, *images.decode(item, inputs, name)
 
-    names, digests, kinds = [], [], {}
+    names: list[str] = []
+    digests, kinds = [], {}
     # Loaders often refill one buffer, so arrays are copied before the next is asked for.
     copies = (item.copy() if isinstance(item, np.ndarray) else item for item in items)
     for name, samples, are_pixels in in_parallel(decode, enumerate(copies)):

@@ -44,7 +44,7 @@ def split_images(digests: Sequence[str], calibration: Sequence[str], seed: int) 
     kept = np.isin(block, [random.choice(stretch) for stretch in stretches])  # one from each part of the data
     search = random.permutation(np.flatnonzero(~kept))[:MAX_SEARCH_IMAGES].tolist()
     seen = {digests[index] for index in search} | set(calibration)
-    held_out = [int(index) for index in np.flatnonzero(kept) if digests[index] not in seen]
+    held_out = [index for index in np.flatnonzero(kept).tolist() if digests[index] not in seen]
     if not held_out:
         raise InputError("Every image that could be held out is a copy of another. Remove the copies from data.images.")
     return Split(search, held_out)

@@ -56,7 +56,7 @@ def candidates(network: Network) -> set[str]:
     """The feature maps that come from convolutions alone."""
     names: set[str] = set()
     for node in network.graph.nodes:
-        shape = node.outputs[0].shape or ()
+        shape = list(node.outputs[0].shape or ())
         if len(shape) > 2 and shape[1] is not None and node.outputs[0].name in network.shapes:
             carriers = _carriers(network, node)
             if _is_convolution(node) or (carriers and all(tensor.name in names for tensor in carriers)):

@@ -30,7 +30,7 @@ class Site(NamedTuple):
 
     kind: Literal["tensor", "read", "weights"]
     name: str
-    index: int = 0
+    port: int = 0  # which input, for a read
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Layout:
         """Sites that round the same values add the same noise, once."""
         if site.kind == "weights":
             return [site]
-        name = site.name if site.kind == "tensor" else self.network.nodes[site.name].inputs[site.index].name
+        name = site.name if site.kind == "tensor" else self.network.nodes[site.name].inputs[site.port].name
         return [Site("tensor", origin) for origin in self.scales.origins(name)]
 
     def place(self, plan: Mapping[str, Precision]) -> Placement:

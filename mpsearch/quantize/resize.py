@@ -64,7 +64,7 @@ def by_matmul(
         editor.op(name, "MatMul", np.ascontiguousarray(rows, dtype), wide, into=into)
         return
     blocks = rows.reshape(-1, block, rows.shape[1])
-    used = blocks.any(1)
+    used = np.asarray(blocks.any(1))
     first = used.argmax(1)
     span = int((rows.shape[1] - used[:, ::-1].argmax(1) - first).max())
     picks = np.minimum(first, rows.shape[1] - span)[:, None] + np.arange(span)

@@ -27,7 +27,7 @@ def in_steps(matrix: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def tap_correlation(kernel: tuple[int, ...]) -> np.ndarray:
-    correlation = np.ones((1, 1))
+    correlation: np.ndarray = np.ones((1, 1))
     for size in kernel:
         correlation = np.kron(correlation, NEIGHBOUR_CORRELATION ** np.abs(np.subtract.outer(range(size), range(size))))
     return correlation

@@ -97,9 +97,11 @@ class Scales:
         root = self.root(name)
         node = producer(self._tensors[root])
         owner = self._joined.get(root, root)
-        if node and node.op == "Concat" and all(t.name in self.table.histograms for t in node.inputs):
-            if all(self._joined.get(self.root(tensor.name)) == owner for tensor in node.inputs):
-                return [origin for tensor in node.inputs for origin in self.origins(tensor.name)]
+        parts = [tensor.name for tensor in node.inputs] if node and node.op == "Concat" else []
+        if parts and all(
+            part in self.table.histograms and self._joined.get(self.root(part)) == owner for part in parts
+        ):
+            return [origin for part in parts for origin in self.origins(part)]
         return [root]
 
     def _saturation(self, name: str) -> Range | None:

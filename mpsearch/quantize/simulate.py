@@ -46,7 +46,7 @@ def add_rounding(editor: Editor, layout: Layout, sites: Sequence[Site], gates: g
             continue
         node, original = nodes[site.name], layout.network.nodes[site.name]
         if site.kind == "read":
-            node.inputs[site.index] = rounded(number, node.inputs[site.index], original.inputs[site.index].name)
+            node.inputs[site.port] = rounded(number, node.inputs[site.port], original.inputs[site.port].name)
         else:
             form = layout.form(original, "int8") or Form()
             new = layout.scales.weights(original, "int8", form)

@@ -33,7 +33,7 @@ class SignedWriter(FloatWriter):
             if precision := self.placement.sites.get(Site("read", node.name, index)):
                 key = (tensor.name, precision, float_type)
                 if key not in self._pairs:
-                    scale = np.array(self.scales.grid(*key).scale, dtype)
+                    scale: np.ndarray = np.array(self.scales.grid(*key).scale, dtype)
                     self._pairs[key] = self._pair(self.typed(tensor, float_type), scale, precision)
                 node.inputs[index] = self._pairs[key]
         precision = self.placement.sites.get(Site("weights", node.name))

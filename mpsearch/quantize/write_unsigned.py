@@ -1,13 +1,14 @@
 """Q/DQ as ONNX Runtime's CPU kernels fuse it: unsigned activations, on inputs and outputs, with a 32-bit bias."""
 
 import math
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from mpsearch.model import weights
 from mpsearch.model.graph import activations, ints
-from mpsearch.quantize import resize
+from mpsearch.quantize import pointwise, resize
 from mpsearch.quantize.placement import Layout, Placement, Site
 from mpsearch.quantize.scales import Grid, moves_values
 from mpsearch.quantize.write_float import CONVERSION, FloatWriter
@@ -20,9 +21,12 @@ FUSED_UNASKED = frozenset(
 MAX_POOL_TAPS = 49
 
 
-def pads_input(node: gs.Node) -> bool:
-    """The fast convolution kernel takes input channels four at a time."""
-    return weights.kind(node) == "conv" and node.inputs[1].shape[1] % 4 > 0 and node.inputs[1].shape[0] >= 8
+def _padding(node: gs.Node) -> tuple[int, int, int]:
+    """Groups, outputs and inputs to add. The fast kernels take channels 4 at a time, and depthwise ones 16."""
+    groups, outputs, inputs, _ = weights.matrix(node).shape
+    if node.op == "Conv" and groups == 1 and outputs >= 8:
+        return 0, -outputs % 4, -inputs % 4
+    return (-groups % 16, 0, 0) if node.op == "Conv" and groups >= 8 and outputs == inputs == 1 else (0, 0, 0)
 
 
 def _pools_as_convolution(node: gs.Node) -> bool:
@@ -38,6 +42,7 @@ class UnsignedWriter(FloatWriter):
     def __init__(self, layout: Layout, placement: Placement) -> None:
         super().__init__(layout, placement)
         self._levels: dict[str, gs.Variable] = {}
+        self._padded: dict[str, tuple[str, int]] = {}  # by tensor: the layer that widened it, and its real channels
 
     def _convert(
         self, op: str, tensor: gs.Tensor | np.ndarray, grid: Grid, into: gs.Variable | None = None
@@ -57,6 +62,9 @@ class UnsignedWriter(FloatWriter):
         return self._convert("DequantizeLinear", self._levels_of(tensor), self.scales.grid(tensor.name))
 
     def _finish(self, levels: gs.Variable, output: gs.Variable) -> None:
+        if output.name in self._padded:
+            owner, channels = self._padded[output.name]
+            levels = self.editor.op(owner, "Slice", levels, ints(0), ints(channels), ints(1))
         self._levels[output.name] = levels
         self._convert("DequantizeLinear", levels, self.scales.grid(output.name), into=output)
 
@@ -64,10 +72,10 @@ class UnsignedWriter(FloatWriter):
         original = self.layout.network.nodes[node.name]
         if self.placement.precisions[node.name] != "int8":
             self._keep_float(node, original)
-            normed = node.op == "Add" and any(n.op == "LayerNormalization" for n in original.outputs[0].outputs)
-            if normed and "unfused layer norm" in self.layout.rules.options:
-                node.op = "Sum"  # an Add would fuse into SkipLayerNormalization, which is slower than the two
             super().write(node)
+            option, replace = pointwise.REPLACEMENTS.get(node.op, ("", None))
+            if replace and option in self.layout.rules.options:
+                replace(self.editor, node, original)
             return
         if resize.is_upsampling(original) and self.scales.grid(node.inputs[0].name) == self.scales.grid(
             node.outputs[0].name
@@ -114,10 +122,17 @@ class UnsignedWriter(FloatWriter):
             self._levels_of(source),
         )
         matrix, rank = rounded.levels, len(original.inputs[0].shape)
-        if "pad input channels" in self.layout.rules.options and pads_input(original):
-            extra = -matrix.shape[2] % 4
-            matrix = np.pad(matrix, [(0, 0), (0, 0), (0, extra), (0, 0)])
-            levels = editor.op(node.name, "Pad", levels, extra * (np.arange(2 * rank) == rank + 1))
+        groups, outputs, inputs = _padding(original) if "pad channels" in self.layout.rules.options else (0, 0, 0)
+        matrix = np.pad(matrix, [(0, groups), (0, outputs), (0, inputs), (0, 0)])
+        scales, bias = (
+            np.pad(rounded.scales, (0, groups + outputs), "edge"),
+            np.pad(rounded.bias, (0, groups + outputs)),
+        )
+        if groups or inputs:
+            levels = editor.op(node.name, "Pad", levels, (groups + inputs) * (np.arange(2 * rank) == rank + 1))
+        if groups or outputs:
+            node.attrs["group"] = len(matrix)
+            self._padded[self.layout.outputs(original)[0].name] = node.name, len(rounded.bias)
         if node.op == "MatMul":  # only Gemm has an 8-bit kernel that adds the bias
             node.op, node.attrs = "Gemm", {}
             if rank != 2:
@@ -127,26 +142,12 @@ class UnsignedWriter(FloatWriter):
                 flat, output = editor.detach(node)
                 flat.shape = None
                 editor.op(node.name, "Reshape", flat, shape, into=output)
-        bias_scales = rounded.scales * np.float32(grid.scale)
-        zeros = np.zeros(len(bias_scales), np.int8)
+        bias_scales, zeros = scales * np.float32(grid.scale), np.zeros(len(scales), np.int8)
+        dequantize = partial(editor.op, CONVERSION, "DequantizeLinear")
         node.inputs = [
             self._convert("DequantizeLinear", levels, grid),
-            editor.op(
-                CONVERSION,
-                "DequantizeLinear",
-                weights.from_matrix(original, matrix),
-                rounded.scales,
-                zeros,
-                axis=weights.output_axis(original),
-            ),
-            editor.op(
-                CONVERSION,
-                "DequantizeLinear",
-                np.rint(rounded.bias / bias_scales).astype(np.int32),
-                bias_scales,
-                zeros.astype(np.int32),
-                axis=0,
-            ),
+            dequantize(weights.from_matrix(original, matrix), scales, zeros, axis=weights.output_axis(original)),
+            dequantize(np.rint(bias / bias_scales).astype(np.int32), bias_scales, zeros.astype(np.int32), axis=0),
         ]
 
     def _hard_swish(self, node: gs.Node) -> None:

@@ -131,7 +131,7 @@ def _classes(metric: MeanIoU, tallies: np.ndarray) -> tuple[list[dict[str, Any]]
 def describe(record: Record) -> Summary:
     winner, plain, task = record.outcome.winner, record.outcome.plain, record.task
     layout, plan = winner.candidate.layout, winner.candidate.plan
-    profile = attribute(winner.kernels, layout, winner.latency and winner.latency.ms)
+    profile = attribute(winner.kernels, layout, winner.latency.ms if winner.latency else None)
     built = {name: profile.built.get(name, precision) for name, precision in plan.items()}
     metric = task.metric if task and not record.unchecked else None
     classes, miou = (

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mpsearch.errors import first_few
 from mpsearch.plan import EIGHT_BIT, Plan, Precision
 from mpsearch.search.budget import Budget
 from mpsearch.search.predict import LatencyModel, Structure, fit_noise
@@ -77,12 +78,11 @@ def findings(
         return found
     layout = structure.layout
     if wide := [name for name in structure.space if layout.rules.fp16 and name in layout.overflowing]:
-        found.append(
-            f"Kept out of FP16, since their values are outside its range: {', '.join(wide[:6])}{', ...' * (len(wide) > 6)}."
-        )
+        found.append(f"Kept out of FP16, since their values are outside its range: {first_few(wide, 6)}.")
     if not any("int8" in choices for choices in structure.space.values()):
         found.append(
-            f"INT8 was not tried: {layout.obstacle(next(iter(structure.space)), 'int8') or 'pins or `precisions` rule it out'}."
+            "INT8 was not tried: "
+            f"{layout.obstacle(next(iter(structure.space)), 'int8') or 'pins or `precisions` rule it out'}."
         )
     by_purpose = {trial.purpose: trial for trial in trials}
     base = next(
@@ -104,8 +104,10 @@ def findings(
             slower = {name: ms - high.profile.ms.get(name, 0) for name, ms in low.profile.ms.items()}
             worst = sorted((name for name in slower if slower[name] > 0), key=lambda name: -slower[name])
             found.append(
-                f"{precision.upper()} everywhere is {low.latency.ms / high.latency.ms - 1:.0%} slower than {base.upper()} here. "
-                f"Its conversions take {low.profile.conversions_ms:.3g} ms against {high.profile.conversions_ms:.3g} ms, and "
+                f"{precision.upper()} everywhere is {low.latency.ms / high.latency.ms - 1:.0%} slower than "
+                f"{base.upper()} here. "
+                f"Its conversions take {low.profile.conversions_ms:.3g} ms against {high.profile.conversions_ms:.3g} "
+                "ms, and "
                 f"{len(worst)} layers are slower by {sum(slower[name] for name in worst):.3g} ms in all"
                 + "".join(
                     f"{', most of all' if n == 0 else ','} {name} (+{slower[name]:.2g} ms)"
@@ -115,6 +117,7 @@ def findings(
             )
         elif budget.used(low.loss) > 1 and set(plan.values()).isdisjoint(EIGHT_BIT):
             found.append(
-                f"{precision.upper()} everywhere is faster but loses {low.loss.value:.3g}, and no mix within the budget was faster."
+                f"{precision.upper()} everywhere is faster but loses {low.loss.value:.3g}, and no mix within the "
+                "budget was faster."
             )
     return found

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mpsearch.errors import first_few
 from mpsearch.plan import describe
 from mpsearch.report.summary import Summary
 
@@ -41,7 +42,7 @@ def accuracy(summary: Summary) -> str:
     if best["loss_with_masks"] is not None:
         text += f" Label-free loss: {best['label_free_loss']:.4f}."
     if left_out := [str(row["class"]) for row in summary["classes"] if not row["scored"]]:
-        text += f" Classes left out for having next to no pixels: {', '.join(left_out[:24])}{', ...' * (len(left_out) > 24)}."
+        text += f" Classes left out for having next to no pixels: {first_few(left_out, 24)}."
     return text
 
 

@@ -57,9 +57,9 @@ class Structure:
                 readers[tensor.name].append(name)
         tensors, self.edges = layout.network.graph.tensors(), []
         for name, ends in readers.items():
-            source = layout.unit_of[node.name] if (node := producer(tensors[name])) else None
-            both_ways = source is not None and layout.rounds_output(layout.units[source])
-            self.edges.append(Edge(layout.network.size(name), source, tuple(ends), both_ways))
+            maker = layout.unit_of[node.name] if (node := producer(tensors[name])) else None
+            both_ways = maker is not None and layout.rounds_output(layout.units[maker])
+            self.edges.append(Edge(layout.network.size(name), maker, tuple(ends), both_ways))
 
     def active_terms(self, plan: Plan) -> set[Term]:
         precisions = self.layout.place(plan).precisions

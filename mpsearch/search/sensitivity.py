@@ -55,7 +55,8 @@ def groups(layout: Layout) -> list[list[Site]]:
 
 
 def measure_sensitivity(layout: Layout, probe: Probe) -> Sensitivity:
-    sensitivity, parts = {}, groups(layout)
+    sensitivity: Sensitivity = {}
+    parts = groups(layout)
     for group, noise in zip(parts, probe(parts) if parts else (), strict=True):
         own = np.array([own_noise(layout, source) for source in group])
         sensitivity.update(

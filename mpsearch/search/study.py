@@ -73,7 +73,7 @@ class Study:
             for secret in filter(None, (url.password, url.query.get("password"))):
                 said = said.replace(str(secret), "***")
             raise InputError(f"The study's database cannot be reached: {said[:300]}") from None
-        beats = {
+        beats: dict[str, Any] = {
             "heartbeat_interval": HEARTBEAT_SECONDS,
             "grace_period": GRACE_SECONDS,
             "heartbeat_stale_trial_callback": self._retry,
@@ -81,7 +81,7 @@ class Study:
         with self.exclusive("tables"):
             self.storage = RDBStorage(
                 url.render_as_string(hide_password=False), options, **(beats if self.shared else {})
-            )  # type: ignore[arg-type]
+            )
             SHARED.create(self._engine, checkfirst=True)
             self.optuna = optuna.create_study(
                 storage=self.storage, study_name=name, directions=["minimize"] * 2, load_if_exists=True
@@ -129,7 +129,8 @@ class Study:
         if differing := [key for key in identity if theirs.get(key) != identity[key]]:
             detail = f" It has {theirs.get('runtime')}, and this is {identity['runtime']}." * ("runtime" in differing)
             raise InputError(
-                f"The study '{self.name}' was measured with other {' and '.join(differing)}, so this run cannot join it."
+                f"The study '{self.name}' was measured with other {' and '.join(differing)}, so this run cannot join "
+                "it."
                 f"{detail} Match them, or name a new study with `study:`."
             )
 
@@ -167,7 +168,8 @@ class Study:
         if self.optuna.user_attrs.get("budget") != wanted:
             # Optuna has no call that changes a finished trial.
             update = sql.text(
-                "UPDATE trial_system_attributes SET value_json = :value WHERE key = :key AND trial_id IN (SELECT trial_id "
+                "UPDATE trial_system_attributes SET value_json = :value WHERE key = :key AND trial_id IN (SELECT "
+                "trial_id "
                 "FROM trials JOIN studies USING (study_id) WHERE study_name = :study AND number = :number)"
             )
             rows = [

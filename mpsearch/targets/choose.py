@@ -68,6 +68,7 @@ def more_benches(first: Bench, workers: int) -> list[Bench]:
     for bench in benches:
         if bench.info != first.info:
             raise InputError(
-                f"The GPUs differ ({first.info.device}, {bench.info.device}). Pick alike ones with CUDA_VISIBLE_DEVICES."
+                f"The GPUs differ ({first.info.device}, {bench.info.device}). Pick alike ones with "
+                "CUDA_VISIBLE_DEVICES."
             )
     return benches

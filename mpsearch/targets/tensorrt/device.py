@@ -1,5 +1,6 @@
 """CUDA: finding the device, and timing with events around a graph, which Polygraphy does not do."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -84,7 +85,7 @@ class Timer:
             if event is not None:
                 call("cudaEventRecord", event, self._stream)
         call("cudaStreamSynchronize", self._stream)
-        times = [call("cudaEventElapsedTime", start, end) for start, end in zip(events, events[1:], strict=False)]
+        times = [call("cudaEventElapsedTime", start, end) for start, end in itertools.pairwise(events)]
         for event in events:
             call("cudaEventDestroy", event)
         return times

@@ -1,0 +1,48 @@
+"""Float operators written as equal ones that ONNX Runtime runs faster. Each is an option that the search times."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from mpsearch.model.graph import Editor, constant, ints
+
+
+def _prelu_by_max(editor: Editor, node: gs.Node, original: gs.Node) -> None:
+    """PRelu's kernel branches on every value."""
+    slope = constant(node, 1)
+    if slope is None:
+        return
+    name, x = node.name, node.inputs[0]
+    scaled = editor.op(name, "Mul", x, slope)
+    if (slope <= 1).all():
+        editor.op(name, "Max", x, scaled, into=editor.remove(node))
+    else:
+        rest = editor.op(name, "Mul", editor.op(name, "Relu", x), 1 - slope)
+        editor.op(name, "Add", scaled, rest, into=editor.remove(node))
+
+
+def _softmax_by_planes(editor: Editor, node: gs.Node, original: gs.Node) -> None:
+    """Over the channels of an image, Softmax's kernel transposes twice and then works on rows of a few values."""
+    rank = len(original.inputs[0].shape or ())
+    if rank != 4 or node.attrs.get("axis", -1) % rank != 1:
+        return
+    name, x = node.name, node.inputs[0]
+    powers = editor.op(name, "Exp", editor.op(name, "Sub", x, editor.op(name, "ReduceMax", x, ints(1))))
+    editor.op(name, "Div", powers, editor.op(name, "ReduceSum", powers, ints(1)), into=editor.remove(node))
+
+
+def _unfused_layer_norm(editor: Editor, node: gs.Node, original: gs.Node) -> None:
+    """An Add would fuse into SkipLayerNormalization, which is slower than the two apart."""
+    if original.outputs[0].dtype == np.float32 and any(
+        n.op == "LayerNormalization" for n in original.outputs[0].outputs
+    ):
+        node.op = "Sum"
+
+
+# By operator: the option's name, and what it does.
+REPLACEMENTS: dict[str, tuple[str, Callable[[Editor, gs.Node, gs.Node], None]]] = {
+    "PRelu": ("prelu by max", _prelu_by_max),
+    "Softmax": ("softmax by planes", _softmax_by_planes),
+    "Add": ("unfused layer norm", _unfused_layer_norm),
+}

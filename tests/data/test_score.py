@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import jaccard_score
+
+from mpsearch import InputError
+from mpsearch.data import score
+from mpsearch.data.outputs import mask_output
+from mpsearch.data.split import blocks, split_images
+from mpsearch.model.inputs import resolve_inputs
+from mpsearch.model.network import annotate
+from tests.support import execute, parse
+
+
+@given(st.integers(0, 10**6), st.integers(2, 20))
+def test_miou_agrees_with_scikit_learn(seed, classes):
+    random = np.random.default_rng(seed)
+    truth = random.integers(0, classes + 1, (3, 40, 40))  # the last label is ignored
+    predicted = np.where(random.random(truth.shape) < 0.7, truth % classes, random.integers(0, classes, truth.shape))
+    counts = sum(score.count(t, p, classes) for t, p in zip(truth, predicted, strict=True))
+    kept = truth < classes
+    assert score.miou(counts) == pytest.approx(jaccard_score(truth[kept], predicted[kept], average="macro"))
+
+
+def test_a_stray_pixel_does_not_move_the_score():
+    truth = np.repeat([0, 1], 50_000)
+    predicted = truth.copy()
+    truth[0], predicted[1] = 2, 3
+    assert score.miou(score.count(truth, predicted, 4)) > 0.9999
+
+
+def test_a_tiny_foreground_is_still_scored():
+    truth = np.repeat([0, 1], [2_000_000, 100])
+    assert score.miou(score.count(truth, np.zeros_like(truth), 2)) < 0.51
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind", "binary"),
+    [
+        ("y = Identity(s)", "float", False),
+        ("y = Softmax<axis=1>(s)", "float", False),
+        ("y = Transpose<perm=[0,2,3,1]>(s)", "float", False),
+        ("y = ArgMax<axis=1, keepdims=0>(s)", "int64", False),
+        ("a = ArgMax<axis=1>(s) y = Cast<to=1>(a)", "float", False),
+        ("y = Sigmoid(s)", "float", True),
+        ("y = Identity(s)", "float", True),
+    ],
+)
+def test_every_kind_of_output_gives_the_same_mask(ending, kind, binary):
+    weights = {"w": (1 if binary else 5, 3, 1, 1)}
+    feed = {"x": np.random.default_rng(0).normal(size=(1, 3, 6, 8)).astype("f")}
+    (scores,) = execute(parse("(float[1,3,6,8] x) => (float y)", "y = Conv(x, w)", **weights), feed)
+    model = parse(f"(float[1,3,6,8] x) => ({kind} y)", f"s = Conv(x, w) {ending}", **weights)
+    network = annotate(model, resolve_inputs(model, ()))
+    (values,) = execute(model, feed)
+    output = mask_output(network, network.graph.outputs[0], values)
+    assert output.classes == (2 if binary else 5)
+    assert np.array_equal(output.labels(values), scores[0, 0] > 0 if binary else scores[0].argmax(0))
+
+
+@given(st.integers(6, 3000), st.integers(0, 1000))
+def test_held_out_images_are_whole_blocks_apart_from_the_search(count, seed):
+    split = split_images([str(n) for n in range(count)], (), seed)
+    assert split.search and split.held_out
+    assert set(blocks(count)[split.search]).isdisjoint(blocks(count)[split.held_out])
+
+
+def test_copies_and_calibration_images_are_not_held_out():
+    digests = [str(n % 50) for n in range(60)]
+    split = split_images(digests, [str(n) for n in range(20, 30)], 0)
+    used = {digests[index] for index in split.search} | {str(n) for n in range(20, 30)}
+    assert used.isdisjoint(digests[index] for index in split.held_out)
+    with pytest.raises(InputError, match="too few"):
+        split_images(["a", "b", "c"] * 9, (), 0)

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from mpsearch.model.prepare import relative_error
+from tests.support import CPU, execute, laid_out, parse
+
+TWICE = np.float32([1, 1, 2, 2])
+NUMBERS = {"zero": np.float32(0), "three": np.float32(3), "six": np.float32(6)}
+
+
+@pytest.mark.parametrize(
+    ("body", "weights", "ops"),
+    [
+        (
+            "a = Conv(x, w) m = Mul(a, three) s = Add(m, six) p = Add(s, three) c = Clip(p, zero, six) g = Mul(s, c) y = Div(g, six)",
+            {"w": (8, 8, 1, 1), **NUMBERS},
+            ["Conv", "HardSwish"],
+        ),
+        ('u = Resize<mode="linear">(x, , s) y = Conv(u, w)', {"w": (2, 8, 1, 1), "s": TWICE}, ["Conv", "Resize"]),
+        ("a = Conv(x, w) y = Conv(a, v)", {"w": (16, 8, 3, 3), "v": (4, 16, 1, 1)}, ["Conv"]),
+        ("a = Conv(x, w) y = Conv(a, v)", {"w": (1, 8, 3, 3), "v": (16, 1, 1, 1)}, ["Conv", "Conv"]),
+        (
+            "a = Conv<strides=[2,2]>(x, w) u = Resize(a, , , z) c = Concat<axis=1>(u, x) y = Conv(c, v)",
+            {"w": (64, 8, 2, 2), "v": (16, 72, 1, 1), "z": np.array([1, 64, 8, 8])},
+            ["Add", "Conv", "Conv", "Resize"],
+        ),
+    ],
+)
+def test_rules_apply_and_keep_the_function(body, weights, ops):
+    model = parse("(float[1,8,8,8] x) => (float y)", body, **weights)
+    layout, feed = laid_out(model, CPU)
+    assert sorted(node.op for node in layout.network.graph.nodes) == ops
+    assert relative_error(execute(layout.network.serialize(), feed)[0], execute(model, feed)[0]) < 1e-5
+
+
+def test_depthwise_layers_are_widened():
+    body = "a = Conv(x, w) r = Relu(a) d = Conv<group=24>(r, k) y = Conv(d, v)"
+    model = parse("(float[1,8,8,8] x) => (float y)", body, w=(24, 8, 1, 1), k=(24, 1, 3, 3), v=(8, 24, 1, 1))
+    assert laid_out(model, CPU)[0].network.layers["Conv_1"].attrs["group"] == 32
+
+
+def test_a_pinned_layer_is_not_merged_away():
+    model = parse("(float[1,8,8,8] x) => (float y)", "a = Conv(x, w) y = Conv(a, v)", w=(16, 8, 3, 3), v=(4, 16, 1, 1))
+    assert list(laid_out(model, CPU, held=["Conv_1"])[0].network.layers) == ["Conv_0", "Conv_1"]

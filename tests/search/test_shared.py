@@ -1,0 +1,68 @@
+"""Workers on one PostgreSQL study. MPSEARCH_TEST_POSTGRES holds the URL of a database that they may write to."""
+
+import os
+import subprocess
+import uuid
+from pathlib import Path
+
+import pytest
+import sqlalchemy
+from optuna.trial import TrialState
+
+import mpsearch
+from tests.support import MPSEARCH, cli
+
+URL = os.environ.get("MPSEARCH_TEST_POSTGRES")
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://me:hunter2@127.0.0.1:1/db", "postgresql://me:a@hunter2@127.0.0.1/db", "me:hunter2"]
+)
+def test_an_error_never_shows_the_password(small, url):
+    done = cli("run", small(storage=url))
+    assert done.returncode == 2
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+@pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
+def test_two_workers_share_a_study_and_outlive_each_other(small):
+    from mpsearch.search.study import Study, server_url
+
+    shared = {"storage": URL, "study": uuid.uuid4().hex, "search": {"sampler": "tpe", "trials": 24}}
+    workers = []
+    for name in ("a", "b"):
+        Path(name).mkdir()
+        command = [*MPSEARCH, "run", small(f"{name}.yaml", output=f"{name}/run", **shared)]
+        workers.append(subprocess.Popen(command, cwd=name, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
+    victim, survivor = workers
+    study = Study(server_url(URL), shared["study"]).optuna
+    with victim, survivor:
+        assert any("Trial" in line for line in iter(victim.stdout.readline, ""))
+        while sum("purpose" in t.user_attrs for t in study.get_trials(states=[TrialState.RUNNING])) < 2:
+            assert survivor.poll() is None
+        victim.kill()
+        said = survivor.stdout.read()
+    assert survivor.returncode == 0, said
+
+    trials = mpsearch.open_run("b/run").study.trials
+    (dead,) = [trial for trial in trials if trial.state == TrialState.FAIL]
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    assert len(complete) == 24
+    assert dead.params in [trial.params for trial in complete]
+    assert len(list(Path().glob("*/calib/table-*"))) == 1
+    password = sqlalchemy.make_url(URL).password
+    assert password not in said
+    assert not any(password.encode() in path.read_bytes() for path in Path("b").rglob("*") if path.is_file())
+
+    Path("images/000.png").unlink()
+    refused = cli("run", small(**shared))
+    assert refused.returncode == 2 and "other data" in refused.stderr
+
+
+@pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
+def test_guided_workers_propose_different_plans(small):
+    shared = {"storage": URL, "study": uuid.uuid4().hex, "max_miou_loss": 0.0012}
+    workers = [subprocess.Popen([*MPSEARCH, "run", small(f"{n}.yaml", output=n, **shared)]) for n in ("a", "b")]
+    assert [worker.wait() for worker in workers] == [0, 0]
+    plans = [tuple(sorted(trial.params.items())) for trial in mpsearch.open_run("a").study.trials]
+    assert len(set(plans)) == len(plans) > 2

@@ -1,0 +1,96 @@
+"""The whole TensorRT path. These run only where an engine can."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import onnx
+import pytest
+
+import mpsearch
+from mpsearch.experiment import Target
+from mpsearch.model.prepare import relative_error
+from mpsearch.targets.choose import open_bench
+from tests.support import CAMVID, ROOT, cli, demo_tensor, execute
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpu():
+    bench, why = open_bench(Target())
+    with closing(bench):
+        if bench.info.target != "tensorrt":
+            pytest.skip(why)
+
+
+def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small):
+    result = mpsearch.run(small(target="auto", max_miou_loss=0.05))
+    assert result.summary["target"] == "tensorrt"
+    assert result.best.latency_ms <= result.summary["fp16"]["latency_ms"]
+    tensor = demo_tensor("images/000.png")
+    model, (expected,) = mpsearch.load("run"), execute("model.onnx", {"image": tensor})
+    assert np.mean(model(tensor).argmax(1) == expected.argmax(1)) > 0.98
+    rows = json.loads(cli("inspect", "run/best.engine", "--profile", "--json").stdout)["layers"]
+    assert set(result.best.plan) <= {name for row in rows for name in row["sources"]}
+    assert all(row["ms"] > 0 for row in rows)
+    assert result.evaluate({"/head/*": "fp32"}).within_budget
+
+    cupy = pytest.importorskip("cupy")
+    assert np.array_equal(model(cupy.asarray(tensor)), model(tensor))
+
+    pytest.importorskip("pycuda")
+    np.save("image.npy", tensor)
+    subprocess.run(
+        [sys.executable, ROOT / "experiments" / "run_engine_pycuda.py", "run/best.engine", "image.npy"], check=True
+    )
+    assert np.array_equal(np.load("outputs.npz")["logits"], model(tensor))
+
+
+def test_only_the_layers_that_overflow_stay_fp32(fixtures):
+    model = onnx.load(fixtures / "models" / "repvgg.onnx")
+    first, second = [node for node in model.graph.node if node.op_type == "Conv"][5:7]
+    for tensor in model.graph.initializer:
+        factor = 2.0**15 if tensor.name in first.input else 2.0**-15 if tensor.name == second.input[1] else 1
+        tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * factor, tensor.name))
+    data = {"images": fixtures / "camvid" / "calib"}
+    result = mpsearch.run(
+        model=model,
+        input=CAMVID | {"shape": [4, 3, 352, 480]},
+        data=data,
+        precisions=["fp16"],
+        max_miou_loss=0.01,
+        target="tensorrt",
+    )
+    assert [name for name, precision in result.best.plan.items() if precision == "fp32"] == [first.name, second.name]
+    assert result.best.loss < 0.01
+    assert result.summary["fp16"]["error"] or result.summary["fp16"]["miou_loss"] > 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "settings", "sizes"),
+    [
+        (
+            "pphumanseg_lite",
+            "pedestrians/images",
+            {"mean": 0.5, "std": 0.5},
+            [(1, 128, 192), (1, 224, 398), (2, 320, 512)],
+        ),
+        ("liteseg", "camvid/calib", CAMVID, [(1, 192, 256), (1, 352, 480), (2, 512, 704)]),
+    ],
+)
+def test_an_engine_stays_dynamic(fixtures, name, images, settings, sizes):
+    shapes = {end: [n, 3, h, w] for end, (n, h, w) in zip(("min", "opt", "max"), sizes, strict=True)}
+    source = fixtures / "models" / f"{name}.onnx"
+    result = mpsearch.run(
+        model=source,
+        input=settings | {"shape": shapes},
+        data={"images": fixtures / images},
+        target="tensorrt",
+        search={"trials": 3},
+    )
+    assert result.summary["best"]["error_across_shapes"].keys() == shapes.keys()
+    model = mpsearch.load(result.folder)
+    for shape in shapes.values():
+        tensor = np.random.default_rng(0).normal(size=shape).astype("f")
+        assert relative_error(model(tensor), execute(source, {"x": tensor})[0]) < 0.05
