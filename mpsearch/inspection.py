@@ -16,7 +16,7 @@ from mpsearch.targets import jobs
 from mpsearch.targets.base import Blueprint, Kernel
 from mpsearch.targets.choose import open_bench
 
-SIGNATURE = b"ftrt"  # how a serialized engine starts
+SIGNATURE = b"trt"  # a serialized engine starts with a letter and this
 CONVERTING = ("QuantizeLinear", "DequantizeLinear", "Cast")
 TYPE_NAMES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8e4m3fn": "fp8", "undefined": ""}
 
@@ -39,7 +39,7 @@ def inspect(
     if target not in (None, "auto", "tensorrt", "onnxruntime"):
         raise InputError(f"'{target}' is not a target. Use auto, tensorrt or onnxruntime.")
     with file.open("rb") as stream:
-        is_engine = stream.read(4) == SIGNATURE or file.suffix.lower() in (".engine", ".plan", ".trt")
+        is_engine = stream.read(4)[1:] == SIGNATURE or file.suffix.lower() in (".engine", ".plan", ".trt")
     feed: dict[str, np.ndarray] = {}
     built: Blueprint | bytes
     if is_engine:
@@ -70,7 +70,7 @@ def inspect(
 
 
 def _as_written(model: onnx.ModelProto) -> list[Kernel]:
-    """A tensor that comes out of a DequantizeLinear, or goes only into a QuantizeLinear, counts as 8-bit."""
+    """A node counts as 8-bit if all its operands are dequantized and, lacking weights, its output is quantized."""
     graph = onnx.shape_inference.infer_shapes(model).graph
     codes = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
     codes |= {tensor.name: tensor.data_type for tensor in graph.initializer}
@@ -96,14 +96,20 @@ def _as_written(model: onnx.ModelProto) -> list[Kernel]:
             fused.add(last.output[0])
         conversion = node.op_type in CONVERTING
         quantized = not conversion and following and all(reader.op_type == "QuantizeLinear" for reader in following)
+        operands = [
+            name
+            for name in node.input[: 2 if node.op_type in SEARCHABLE else None]
+            if types.get(name, "").startswith("fp")
+        ]
+        eight_bit = all(as_read[name] != types[name] for name in operands) and (quantized or node.op_type in SEARCHABLE)
         rows.append(
             Kernel(
                 node.name or node.output[0],
                 node.op_type,
                 tuple(dict.fromkeys(step.name or step.output[0] for step in (node, last))),
-                tuple((types if conversion else as_read).get(n, "") for n in node.input if n and n not in constants),
+                tuple((as_read if eight_bit else types).get(n, "") for n in node.input if n and n not in constants),
                 tuple(
-                    as_read.get(name, "")
+                    (as_read if eight_bit else types).get(name, "")
                     for name in node.input[1:2]
                     if name in constants and node.op_type in SEARCHABLE
                 ),

@@ -27,6 +27,7 @@ from mpsearch.search.guide import Guide
 from mpsearch.search.judge import Judge
 from mpsearch.search.loop import UNFINISHED, Loop
 from mpsearch.search.space import make_space
+from mpsearch.search.study import storage_errors
 from mpsearch.search.tuning import tune_options, with_options
 from mpsearch.search.verify import short_list, verify
 from mpsearch.targets.choose import more_benches, open_bench
@@ -36,7 +37,7 @@ from mpsearch.task import load_task
 
 def search(experiment: Experiment, output: Path, *, workers: int, progress: Progress) -> None:
     started, say = time.monotonic(), progress.say
-    with claim(output) as folder, ExitStack() as stack:
+    with storage_errors(), claim(output) as folder, ExitStack() as stack:
         source = load_source(experiment.model)
         bench, why_target = open_bench(experiment.target)
         stack.enter_context(closing(bench))

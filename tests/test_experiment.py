@@ -49,7 +49,7 @@ def test_files_as_people_save_them_read_alike(saved):
         (CLEAN + "metric: similarity", "max_loss"),
         ("model: m.onnx", "data: missing"),
         ("", "key: value"),
-        (CLEAN.encode("gbk"), "UTF-8"),
+        (CLEAN.replace("图 片", "été").encode("latin-1"), "UTF-8"),
     ],
 )
 def test_mistakes_are_named(text, message):

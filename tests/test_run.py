@@ -51,7 +51,7 @@ def test_the_study_is_plain_optuna(finished):
     study = optuna.load_study(study_name=name, storage=url)
     assert study.metric_names == ["label-free mIoU loss", "latency (ms)"]
     assert study.trials[0].params.keys() == finished.best.plan.keys()
-    assert all(trial.values[0] <= 0.005 for trial in study.best_trials)
+    assert all(trial.values[0] <= 0.004 for trial in study.best_trials)
 
 
 def test_with_masks_the_loss_is_the_difference_in_miou(small):

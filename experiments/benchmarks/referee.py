@@ -75,7 +75,7 @@ def losses(model: Path | bytes, paths: Sequence[Path], reference: Sequence[np.nd
     }
 
 
-def latencies(models: Mapping[str, Path], rounds: int = 12) -> dict[str, float]:
+def latencies(models: Mapping[str, Path | bytes], rounds: int = 12) -> dict[str, float]:
     """Median milliseconds on one thread. The models take turns, so drift reaches all alike."""
     feed = {"x": next(tensors(files("images")))}
     runners = {name: session(path, threads=1) for name, path in models.items()}

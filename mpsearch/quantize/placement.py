@@ -78,7 +78,8 @@ class Layout:
                 tensor.values if isinstance(tensor, gs.Constant) else extremes.get(tensor.name, np.zeros(1)) * HEADROOM
             )
             peak = max(-values.min(initial=0), values.max(initial=0))
-            if not peak <= FP16_MAX or 0 < peak < SMALLEST_FP16:
+            is_bias = node.name in self.network.layers and any(tensor is other for other in node.inputs[2:])
+            if not peak <= FP16_MAX or (0 < peak < SMALLEST_FP16 and not is_bias):
                 return True
         return False
 

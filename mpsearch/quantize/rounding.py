@@ -16,7 +16,7 @@ MAX_TAPS = 121
 def weight_scales(matrix: np.ndarray, top: float) -> np.ndarray:
     """One for each output channel. Where FP16 can hold a scale at all, it holds it exactly."""
     scales = np.abs(matrix).max(axis=(2, 3)).ravel() / top
-    scales = np.where(scales > 1e-30, scales, 1).astype(np.float32)
+    scales = np.where(scales > 1e-30, scales, 2**-14).astype(np.float32)  # a dead channel's scale still rounds its bias
     return np.where(
         (scales > 2**-14) & (scales < 2**15), (scales * (1 + 2**-10)).clip(max=2**15).astype(np.float16), scales
     )

@@ -15,7 +15,7 @@ import sqlalchemy as sql
 from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
 from optuna.trial import TrialState
 
-from mpsearch.errors import InputError
+from mpsearch.errors import InputError, MpsearchError
 from mpsearch.files import FORMAT_VERSION, check_format
 from mpsearch.plan import Plan
 from mpsearch.search.budget import Budget
@@ -35,7 +35,7 @@ SHARED = sql.Table(
 )
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
-warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning, module="mpsearch")
+warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning, module="mpsearch|optuna")
 
 
 def sqlite_url(path: Path) -> sql.URL:
@@ -53,6 +53,24 @@ def server_url(text: str) -> sql.URL:
     if url is None or url.get_backend_name() not in ("postgresql", "postgres"):
         raise InputError("storage must look like postgresql://USER@HOST:PORT/DATABASE. Leave it out to use study.db.")
     return url.set(drivername="postgresql+psycopg")
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    """One message for a full disk or a lost server. Optuna raises errors of its own while it handles the first."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, sql.exc.DBAPIError):
+            cause = cause.__context__
+        if cause is None or isinstance(error, MpsearchError):
+            raise
+        said = " ".join(str(cause.orig).split())[:300]
+        raise MpsearchError(
+            f"The study's database failed: {said}. Is the disk full, or the server down? Finished trials are kept; run "
+            "again to resume."
+        ) from None
 
 
 class Study:

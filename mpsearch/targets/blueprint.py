@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from mpsearch.experiment import Calibration, Target
 from mpsearch.model import weights
-from mpsearch.model.graph import MARK
+from mpsearch.model.graph import MARK, is_float
 from mpsearch.model.network import Network
 from mpsearch.plan import Plan, Precision
 from mpsearch.quantize.placement import Layout
@@ -36,6 +37,9 @@ def layer_settings(layout: Layout, plan: Mapping[str, Precision]) -> LayerSettin
         name: max(float(np.abs(ends).max()), 1e-6) for name, ends in table.extremes.items() if np.isfinite(ends).all()
     }
     ranges |= {name: layout.scales.span(name)[1] for name in table.histograms}
+    for name, tensor in layout.network.graph.tensors().items():
+        if isinstance(tensor, gs.Constant) and is_float(tensor) and np.isfinite(tensor.values).all():
+            ranges[name] = max(float(np.abs(tensor.values).max(initial=0)), 1e-6)
     precisions = dict(layout.place(plan).precisions)
     for name, node in layout.network.layers.items():
         if node.op == "MatMul" and len(node.inputs) == 3:  # the parser sees a MatMul and an Add

@@ -102,7 +102,10 @@ MODELS = {
 def test_every_uniform_plan_keeps_the_function_and_the_interface(name, rules):
     source = MODELS[name]
     layout, feed = laid_out(source, rules)
-    expected = execute(source, feed)
+    runnable = onnx.load_from_string(source.SerializeToString())
+    for node in runnable.graph.node:
+        node.name = ""
+    expected = execute(runnable, feed)
     assert len(set(layout.network.nodes)) == len(layout.network.graph.nodes)
     for precision, tolerance in (("fp32", 2e-3), ("fp16", 5e-3), ("int8", 0.08)):
         model = write(layout, everywhere(layout, precision))

@@ -31,7 +31,7 @@ def builder():
 def assert_builds(builder, layout, plans):
     for plan in plans:
         with builder.build(make_blueprint(layout, plan, builder.settings)) as engine:
-            assert engine.do(jobs.serialize).startswith(b"ftrt")
+            assert engine.do(jobs.serialize)[1:4] == b"trt"
 
 
 @needs_rtx

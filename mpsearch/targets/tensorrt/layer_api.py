@@ -38,6 +38,8 @@ def constraints(network: Any, settings: LayerSettings) -> Constraints:
         for tensor in (*inputs, *outputs):
             if tensor.name in settings.ranges:
                 found.ranges[tensor.name] = settings.ranges[tensor.name]
+        if layer.type.name == "CONSTANT" and layer.name in settings.ranges:  # a constant's layer has its name
+            found.ranges[layer.get_output(0).name] = settings.ranges[layer.name]
     for layer in network:  # reshapes that the parser added pass a range forwards
         if layer.type.name == "SHUFFLE" and layer.get_input(0).name in found.ranges:
             found.ranges.setdefault(layer.get_output(0).name, found.ranges[layer.get_input(0).name])

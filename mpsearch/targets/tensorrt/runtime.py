@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from polygraphy import config as polygraphy_config
+from polygraphy.exception import PolygraphyException
 
-from mpsearch.errors import InputError
+from mpsearch.errors import BuildError, InputError
 from mpsearch.experiment import Target
 from mpsearch.files import CACHE, digest
 from mpsearch.targets.base import Blueprint, RuntimeInfo
@@ -76,8 +77,23 @@ class TensorRT:
             load_timing_cache=str(self._cache) if self._cache.is_file() else None, **options
         )
 
+    def _parse(self, blueprint: Blueprint) -> tuple[Any, ...]:
+        typed = not blueprint.layer_settings
+        try:
+            return self.backend.network_from_onnx_bytes(blueprint.model, strongly_typed=typed)
+        except PolygraphyException:  # it only logs the parser's errors, so they are asked for again
+            _builder, network = self.backend.create_network(strongly_typed=typed)
+            parser = self.trt.OnnxParser(network, self.backend.get_trt_logger())
+            if parser.parse(blueprint.model):
+                raise
+            error = parser.get_error(0)
+            raise BuildError(
+                f"Layer '{error.node_name()}' is a {error.node_operator()}, which {self.info.library} cannot build "
+                f"({' '.join(error.desc().split())[:300]}). Export the model without it, or set target: onnxruntime."
+            ) from None
+
     def build(self, blueprint: Blueprint) -> TensorRTEngine | UnrunnableEngine:
-        parsed = self.backend.network_from_onnx_bytes(blueprint.model, strongly_typed=not blueprint.layer_settings)
+        parsed = self._parse(blueprint)
         if blueprint.layer_settings:
             layer_api.apply(self.trt, self.backend, parsed, blueprint.layer_settings)
         if not self._gpu:
