@@ -1,6 +1,7 @@
 """Runs a finished run's best model in this process."""
 
 import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ class Model:
                 f"{path}, built by {built_by}, does not "
                 f"load here: {error} Build it here with `mpsearch build plan.yaml`."
             ) from error
+        weakref.finalize(self, self._engine.close)
 
     def __call__(self, *arrays: Any, **named: Any) -> np.ndarray | dict[str, np.ndarray]:
         """Inputs are NumPy arrays, or anything with `__cuda_array_interface__`, which is read where it lies. The

@@ -63,7 +63,7 @@ def one_model(name: str, scratch: Path) -> dict[str, Any]:
         if (model := all_int8(network, table, replace(CPU, options=CPU.options - {option}))) != full:
             slower[f"no {option}"] = model
 
-    paths = referee.files("images")[::2]
+    paths = referee.files("images")[::3]
     reference = referee.predict(referee.source(name), paths)
     return {
         "label_free_loss": {

@@ -77,8 +77,10 @@ def losses(model: Path | bytes, paths: Sequence[Path], reference: Sequence[np.nd
 
 def latencies(models: Mapping[str, Path | bytes], rounds: int = 12) -> dict[str, float]:
     """Median milliseconds on one thread. The models take turns, so drift reaches all alike."""
-    feed = {"x": next(tensors(files("images")))}
     runners = {name: session(path, threads=1) for name, path in models.items()}
+    (port,) = next(iter(runners.values())).get_inputs()
+    shape = port.shape if all(isinstance(size, int) for size in port.shape) else SHAPE
+    feed = {port.name: np.ascontiguousarray(next(tensors(files("images")))[..., : shape[2], : shape[3]])}
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds):
         for name, runner in runners.items():

@@ -30,30 +30,33 @@ class Rules:
     options: frozenset[str] = frozenset()
 
 
-# Choices that change speed and not the plan. The search times each one that applies. "int8 OP" lets OP run in 8 bits.
-CPU_OPTIONS = (
-    "int8 Add",
-    "int8 Mul",
-    "int8 Concat",
-    "int8 Resize",
-    "int8 AveragePool",
-    "int8 GlobalAveragePool",
-    "int8 HardSwish",
-    "int8 Sigmoid",
-    "int8 LeakyRelu",
-    "int8 Softmax",
-    "pad channels",
-    "prelu by max",
-    "softmax by planes",
-    "output resize by matmul",
-    "inner resize by matmul",
-    "unfused layer norm",
+# Choices that change speed and not the plan, each with the operator that it concerns. The search times each one that
+# applies. "int8 OP" lets OP run in 8 bits between INT8 layers.
+FOLLOWING = (
+    "Add",
+    "Mul",
+    "Concat",
+    "Resize",
+    "AveragePool",
+    "GlobalAveragePool",
+    "HardSwish",
+    "Sigmoid",
+    "LeakyRelu",
+    "Softmax",
 )
-GPU_OPTIONS = ("int8 Add", "output resize by matmul")
+CPU_OPTIONS = {f"int8 {op}": op for op in FOLLOWING} | {
+    "pad channels": "Conv",
+    "prelu by max": "PRelu",
+    "softmax by planes": "Softmax",
+    "output resize by matmul": "Resize",
+    "inner resize by matmul": "Resize",
+    "unfused layer norm": "LayerNormalization",
+}
+GPU_OPTIONS = {"int8 Add": "Add", "output resize by matmul": "Resize"}
 OFF_BY_DEFAULT = {True: {"int8 Softmax"}, False: {"output resize by matmul"}}
 
 
-def options_for(*, unsigned: bool) -> tuple[str, ...]:
+def options_for(*, unsigned: bool) -> dict[str, str]:
     return CPU_OPTIONS if unsigned else GPU_OPTIONS
 
 

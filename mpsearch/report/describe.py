@@ -94,7 +94,7 @@ def _trials(record: Record) -> list[dict[str, Any]]:
             "stopped_early": bool(m and m.stopped_early),
             "fell_back": sum(trial.plan[name] != built for name, built in m.profile.built.items()) if m else 0,
             "layers": trial.plan.counts(),
-            "seconds": trial.seconds,
+            **trial.times,
             "error": trial.error,
         }
         for trial in record.searched.trials

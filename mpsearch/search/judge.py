@@ -18,6 +18,7 @@ from mpsearch.targets.bench import Bench, Built, Latency
 from mpsearch.targets.blueprint import make_blueprint, plain
 from mpsearch.task import Task
 
+MAX_FP32_ERROR = 0.05  # a GPU that multiplies FP32 as TF32 can be off by 1%, and a wrong kernel is off by far more
 TRIAL_ROUNDS = 5
 CHECKPOINTS = (12, 36)  # after this many images, a hopeless plan stops
 
@@ -43,7 +44,7 @@ class Judge:
         except BuildError as error:
             raise InputError(f"{self.bench.info.library} cannot run the FP32 model: {error}") from None
         for name, expected in self.task.fp32.items():
-            if (difference := relative_error(found[name], expected)) > 0.01:
+            if (difference := relative_error(found[name], expected)) > MAX_FP32_ERROR:
                 raise BuildError(
                     f"{self.bench.info} gets the FP32 model wrong: output '{name}' is off by {difference:.1%}."
                 )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import optuna
 from optuna.trial import TrialState
@@ -89,6 +90,7 @@ class Loop:
                 trials, running = study.trials(handle), study.pending(handle, TrialState.RUNNING)
                 retry = bool(study.pending(handle, TrialState.WAITING))
                 room = len(trials) + len(running) < settings.trials
+                thinking = time.monotonic()
                 guided.proposal = None if retry or not room else next_uniform(space, trials, running)
                 if room and not (retry or guided.proposal):
                     if self.guide.measured is None:
@@ -97,8 +99,9 @@ class Loop:
                 if retry or guided.proposal or (room and other):
                     handle.sampler = other if other and not guided.proposal else guided
                     purpose = guided.proposal.purpose if guided.proposal else settings.sampler
+                    planning = time.monotonic() - thinking
                     handle.optimize(
-                        lambda trial: self._objective(trial, judge, purpose, turn.close),  # noqa: B023 - called at once
+                        partial(self._objective, judge=judge, purpose=purpose, planning=planning, release=turn.close),
                         n_trials=1,
                         catch=BuildError,
                         callbacks=[lambda _, trial: self.on_trial(Trial.parse(trial))],
@@ -110,19 +113,23 @@ class Loop:
         return INTERRUPTED
 
     def _objective(
-        self, trial: optuna.Trial, judge: Judge, purpose: str, release: Callable[[], None]
+        self, trial: optuna.Trial, judge: Judge, purpose: str, planning: float, release: Callable[[], None]
     ) -> tuple[float, float]:
         plan = Plan({name: trial.suggest_categorical(name, choices) for name, choices in self.guide.space.items()})  # type: ignore[misc]
         purpose = trial.user_attrs.get("purpose", purpose)  # a retry keeps its own
         trial.set_user_attr("purpose", purpose)
         release()
+        start = time.monotonic()
         try:
             budget = None if purpose.startswith("all ") else self.budget
             measurement = judge.measure(self.guide.layout, plan, self.guide.images, self.anchor_ms, budget)
         except BuildError as error:
             trial.set_user_attr("error", str(error))
             raise
+        end = time.monotonic()
         trial.set_user_attr("measurement", measurement.stored())
-        trial.set_user_attr("seconds", time.monotonic() - self.started)
+        trial.set_user_attr(
+            "times", {"seconds": end - self.started, "planning_seconds": planning, "measuring_seconds": end - start}
+        )
         trial.set_constraint(CONSTRAINT, self.budget.used(measurement.loss) - 1)
         return measurement.loss.value, measurement.latency.ms

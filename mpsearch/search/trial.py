@@ -1,7 +1,7 @@
 """A finished trial, as it is stored in Optuna and read back."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from optuna.trial import FrozenTrial
@@ -37,7 +37,8 @@ class Trial:
     purpose: str
     measurement: Measurement | None
     error: str | None
-    seconds: float = 0.0  # from the start of the command that ran it until it ended
+    # `seconds` from the start of its command to its end, and its own `planning_seconds` and `measuring_seconds`
+    times: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, trial: FrozenTrial) -> "Trial":
@@ -49,7 +50,7 @@ class Trial:
             notes.get("purpose", ""),
             measurement,
             notes.get("error"),
-            notes.get("seconds", 0),
+            notes.get("times", {}),
         )
 
     def passes(self, budget: Budget) -> bool:

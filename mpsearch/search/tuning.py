@@ -25,10 +25,10 @@ def tune_options(judge: Judge, layout: Layout, space: Space, say: Callable[[str]
     say("Timing the ways to write layers without weights")
     bench, uniform = judge.bench, uniform_plans(space)
     plan = uniform["fp16"] if "fp16" in uniform and not layout.rules.unsigned else next(iter(uniform.values()))
-    present = {f"int8 {node.op}" for node in layout.network.graph.nodes}
+    present = {node.op for node in layout.network.graph.nodes} if bench.settings.precision_api == "graph" else set()
     current = bench.build(make_blueprint(layout, plan, bench.settings))
-    for option in options_for(unsigned=layout.rules.unsigned) if bench.settings.precision_api == "graph" else ():
-        if option.startswith("int8") and option not in present:
+    for option, op in options_for(unsigned=layout.rules.unsigned).items():
+        if op not in present:
             continue
         other = with_options(layout, layout.rules.options ^ {option})
         challenger = bench.build(make_blueprint(other, plan, bench.settings))

@@ -56,7 +56,7 @@ class TensorRT:
                 raise InputError(f"target.plugins: {plugin} could not be loaded: {error}") from None
         self._cache = CACHE / f"timing-{digest(str(self.info))[:16]}.cache"
 
-    def _config(self, blueprint: Blueprint) -> Any:
+    def _config(self, blueprint: Blueprint, parsed: tuple[Any, ...]) -> Any:
         profile = self.backend.Profile()
         for name, shape in blueprint.shapes.items():
             profile.add(name, shape.min, shape.opt, shape.max)
@@ -70,7 +70,9 @@ class TensorRT:
             from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
             capability = [divmod(int(self._gpu[2:]), 10)] if self._gpu else None
-            return CreateConfigRTX(use_gpu=not self._gpu, compute_capabilities=capability, **options)
+            config = CreateConfigRTX(use_gpu=not self._gpu, compute_capabilities=capability, **options)(*parsed[:2])
+            config.clear_flag(self.trt.BuilderFlag.TF32)  # so that FP32 is FP32, as Polygraphy has it on TensorRT
+            return config
         if blueprint.layer_settings:
             options |= layer_api.builder_options(blueprint.layer_settings)
         return self.backend.CreateConfig(
@@ -101,7 +103,7 @@ class TensorRT:
         # RTX times no tactics while building. It compiles kernels when an engine is loaded, and caches those instead.
         cache = None if self._rtx else str(self._cache)
         content = bytes(
-            self.backend.engine_bytes_from_network(parsed, self._config(blueprint), save_timing_cache=cache)
+            self.backend.engine_bytes_from_network(parsed, self._config(blueprint, parsed), save_timing_cache=cache)
         )
         return UnrunnableEngine(content) if self._gpu else self.load(content, cached=True)
 

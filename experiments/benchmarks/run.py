@@ -1,0 +1,25 @@
+"""Runs benchmarks and writes their figures to results/benchmarks: `python experiments/benchmarks/run.py [NAME...]`.
+
+docs/benchmarks.md says what each one needs. Nothing else should run on the machine meanwhile.
+"""
+
+import importlib
+import sys
+
+import common
+
+ON_CPU = {
+    "peers": "compare.main",
+    "ablation": "ablation.main",
+    "samplers": "samplers.main",
+    "budget": "budget.main",
+    "scale": "scale.main",
+    "untuned": "untuned.main",
+}
+ON_REQUEST = {"coordination": "coordination.main", "gpu": "gpu.main", "gated": "gpu.main_gated"}
+
+if __name__ == "__main__":
+    common.WORK.mkdir(parents=True, exist_ok=True)
+    for name in sys.argv[1:] or ON_CPU:
+        module, function = (ON_CPU | ON_REQUEST)[name].split(".")
+        getattr(importlib.import_module(module), function)()
