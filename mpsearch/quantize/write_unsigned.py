@@ -7,7 +7,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from mpsearch.model import weights
-from mpsearch.model.graph import activations, ints
+from mpsearch.model.graph import activations, ints, producer
 from mpsearch.quantize import pointwise, resize
 from mpsearch.quantize.placement import Layout, Placement, Site
 from mpsearch.quantize.scales import Grid, moves_values
@@ -98,14 +98,26 @@ class UnsignedWriter(FloatWriter):
                 raw, _ = self.editor.detach(node, index)
                 self._finish(self._convert("QuantizeLinear", raw, self.scales.grid(tensor.name)), tensor)
 
+    def _comes_from_8bit(self, tensor: gs.Tensor) -> bool:
+        """ONNX Runtime carries a DQ forwards, and a Q backwards, through nodes that only move values."""
+        source = producer(tensor)
+        moved = source is not None and moves_values(source) and self._comes_from_8bit(source.inputs[0])
+        return moved or Site("tensor", tensor.name) in self.placement.sites
+
+    def _goes_to_8bit(self, name: str) -> bool:
+        return any(
+            self.placement.precisions[reader] == "int8"
+            or (moves_values(self.layout.units[reader]) and self._goes_to_8bit(reader))
+            for reader in self.layout.feeds.get(name, ())
+        )
+
     def _keep_float(self, node: gs.Node, original: gs.Node) -> None:
         """A copy of one input hides the pattern that would make a float node an 8-bit one."""
-        if node.op not in FUSED_UNASKED or (node.op == "Resize" and not moves_values(original)):
+        inputs = activations(original)
+        if node.op not in FUSED_UNASKED or not inputs or (node.op == "Resize" and not moves_values(original)):
             return
-        inputs, readers = activations(original), self.layout.feeds.get(node.name, ())
-        after_8bit = inputs and all(Site("tensor", tensor.name) in self.placement.sites for tensor in inputs)
-        if after_8bit and (
-            node.op in ("MatMul", "Gemm") or any(self.placement.precisions[name] == "int8" for name in readers)
+        if all(map(self._comes_from_8bit, inputs)) and (
+            weights.kind(original) == "attention" or self._goes_to_8bit(node.name)
         ):
             smallest = min(inputs, key=lambda tensor: self.layout.network.size(tensor.name))
             index = [tensor.name for tensor in node.inputs].index(smallest.name)

@@ -34,7 +34,7 @@ def test_engines_outlive_a_crash_or_a_hang(bench, fault, message):
         assert np.array_equal(engine.do(jobs.run, feed)["y"], before)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(40))
 def test_the_cpu_builds_each_layer_as_planned(bench, seed):
     layout, feed = laid_out(random_graph(seed), CPU)
     plan = random_plan(layout, seed, ("int8", "fp32"))
