@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import shutil
+import tempfile
 
 import pytest
 import yaml
@@ -14,6 +15,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 FIXTURES = Path(os.environ["MPSEARCH_FIXTURES"]).resolve() if os.environ.get("MPSEARCH_FIXTURES") else None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_device_locks(tmp_path_factory):
+    """The locks live in the temporary folder. No test depends on an exact timing, so workers need not take turns."""
+    tmp_path_factory.getbasetemp()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -243,7 +243,7 @@ def test_help_loads_nothing_heavy():
     [
         ("lraspp", "camvid/images", CAMVID, {}),
         ("pphumanseg_lite", "pedestrians/images", {"shape": [1, 3, 224, 398], "mean": 0.5, "std": 0.5}, {}),
-        ("twinlitenet", "camvid/images", {}, {}),
+        ("twinlitenet", "camvid/calib", {}, {}),
         ("deeplabv3_voc", "pedestrians/images", {"mean": 0.5, "std": 0.5}, {"max_miou_loss": 0.2}),
         (
             "yolox_nano",
