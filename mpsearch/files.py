@@ -13,6 +13,7 @@ from mpsearch.errors import InputError
 
 FORMAT_VERSION = 1
 CACHE = Path("calib")  # under the working directory
+OWN = ".mpsearch"  # in a run's folder: its lock and scratch files
 
 
 def write_whole(path: Path, content: bytes | str) -> None:

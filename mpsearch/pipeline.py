@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from mpsearch import interrupts
 from mpsearch.data.split import Split, split_images
 from mpsearch.experiment import Experiment
 from mpsearch.files import digest
@@ -80,6 +81,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         anchor_ms = study.once_json("anchor", judge.anchor_ms)
         loop = Loop(study, guide, budget, experiment.search, anchor_ms, started, partial(progress.trial, budget=budget))
         stopped = loop.run([judge, *(Judge.on(other, task) for other in others)])
+        stack.enter_context(interrupts.put_off(say))
         trials = study.trials()
 
         say(f"Search ended: {stopped}. Checking the short list on {len(split.held_out)} held-out images")

@@ -1,8 +1,7 @@
 import os
-from pathlib import Path
-
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 import yaml

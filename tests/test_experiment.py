@@ -65,7 +65,7 @@ def test_mistakes_are_named(text, message):
         "a: " + "[" * 100_000,
         CLEAN
         + "input: [&a [1,1,1,1]"
-        + "".join(f", &a{'a' * n} [{f'*a' + 'a' * (n - 1)}{(', *a' + 'a' * (n - 1)) * 9}]" for n in range(1, 12))
+        + "".join(f", &a{'a' * n} [{'*a' + 'a' * (n - 1)}{(', *a' + 'a' * (n - 1)) * 9}]" for n in range(1, 12))
         + "]",
         CLEAN + "input: &a [*a]",
     ],

@@ -8,11 +8,14 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from mpsearch.errors import InputError
+from mpsearch.files import OWN
 
 MAX_FILES = 1_000_000
 MAX_LIST_BYTES = 2**28
 ARRAYS = (".npz", ".npy")
 PICTURES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".gif")
+# Hidden files, and our own tables: a folder of calibration images is often called calib/, as our cache is.
+STRAY = re.compile(r"\.|__MACOSX$|table-[0-9a-f]{24}\.npz$")
 IMAGE_SUFFIX = re.compile(r"[_-](leftimg8bit|image|img|sat)$")
 # In order of preference: Cityscapes ships several masks for each image.
 MASK_SUFFIXES = [
@@ -37,12 +40,14 @@ def _walk(folder: Path, setting: str, suffixes: Collection[str]) -> list[Path]:
     found, visited = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
-        folders[:] = (
-            [] if real in visited else sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        )
-        if real not in visited:
-            found += [Path(parent, name) for name in files if name[0] != "." and Path(name).suffix.lower() in suffixes]
+        if real in visited or OWN in folders:  # a loop of links, or a run's own folder
+            folders.clear()
+            continue
         visited.add(real)
+        folders[:] = sorted(name for name in folders if not STRAY.match(name))
+        found += [
+            Path(parent, name) for name in files if not STRAY.match(name) and Path(name).suffix.lower() in suffixes
+        ]
         if len(found) > MAX_FILES:
             raise InputError(f"{setting}: {folder} holds more than {MAX_FILES:,} files, the limit. Name a part of it.")
     if not found:

@@ -44,7 +44,7 @@ def export(folder: RunFolder, record: Record, experiment: Experiment, table: byt
         PLAN: saved.text(),
         PREPARED: prepared,
         TABLE: table,
-        "experiment.yaml": experiment_text(experiment, layout.network, folder.path),
+        "experiment.yaml": experiment_text(experiment, layout.network),
     }
     if winner.content is not None:
         files["best.engine"] = winner.content
@@ -60,7 +60,7 @@ def export(folder: RunFolder, record: Record, experiment: Experiment, table: byt
     folder.publish(files | {"report.html": render(summary), SUMMARY: json.dumps(summary, indent=1, ensure_ascii=False)})
 
 
-def experiment_text(experiment: Experiment, network: Network, output: Path) -> str:
+def experiment_text(experiment: Experiment, network: Network) -> str:
     """The experiment with absolute paths and the inputs as resolved. It leaves out the database's URL, and whatever
     was given as an object."""
 
@@ -79,7 +79,7 @@ def experiment_text(experiment: Experiment, network: Network, output: Path) -> s
     data = experiment.data.model_dump(exclude=set(sources), exclude_unset=True)
     given = experiment.model_dump(exclude={*objects, "data", "input", "storage", "study"}, exclude_unset=True)
     sources = {key: None if isinstance(value, tuple) else value for key, value in sources.items()}
-    content = plain(objects | {"input": inputs, "data": sources | data} | given | {"output": output})
+    content = plain(objects | {"input": inputs, "data": sources | data} | given | {"output": "."})
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
 
 

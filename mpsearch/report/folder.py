@@ -11,11 +11,10 @@ import optuna
 from filelock import FileLock, Timeout
 
 from mpsearch.errors import InputError
-from mpsearch.files import digest, write_whole
+from mpsearch.files import OWN, digest, write_whole
 from mpsearch.report.summary import SUMMARY, read_summary
 from mpsearch.search.study import LOCAL_NAME, Study, sqlite_url
 
-OWN = ".mpsearch"  # the lock and scratch files
 STUDY, PLAN, PREPARED, TABLE = "study.db", "plan.yaml", "prepared.onnx", "calibration.npz"
 EXPORTS = (
     *(SUMMARY, "best.onnx", "best.engine", PLAN, "experiment.yaml", PREPARED, TABLE),

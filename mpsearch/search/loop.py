@@ -1,17 +1,17 @@
 """Runs trials until the sampler, the trial count or the clock says stop."""
 
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 import optuna
 from optuna.trial import TrialState
 
+from mpsearch import interrupts
 from mpsearch.errors import BuildError
 from mpsearch.experiment import Search
 from mpsearch.plan import Plan
@@ -23,24 +23,6 @@ from mpsearch.search.study import CONSTRAINT, Study
 from mpsearch.search.trial import Trial
 
 INTERRUPTED, OUT_OF_TIME = UNFINISHED = ("it was interrupted", "the time limit was reached")
-
-
-@contextmanager
-def _stop_on_ctrl_c(stop: threading.Event) -> Iterator[None]:
-    """Python drops a KeyboardInterrupt that lands in a finalizer, so it is also recorded."""
-
-    def interrupt(*_: object) -> None:
-        stop.set()
-        raise KeyboardInterrupt
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
 
 
 @dataclass(frozen=True)
@@ -56,7 +38,7 @@ class Loop:
     def run(self, judges: Sequence[Judge]) -> str:
         """Returns why it stopped. Ctrl-C is one of the reasons, and not an error."""
         stop = threading.Event()
-        with _stop_on_ctrl_c(stop), ThreadPoolExecutor(len(judges)) as pool:
+        with interrupts.recorded_in(stop), ThreadPoolExecutor(len(judges)) as pool:
             others = [pool.submit(self._work, judge, number, stop) for number, judge in enumerate(judges[1:], 1)]
             try:
                 reason = self._work(judges[0], 0, stop)

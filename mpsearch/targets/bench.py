@@ -77,7 +77,7 @@ class Bench:
     def unload(self, number: int) -> None:
         if number in self._present and self._process.alive:
             self._present.remove(number)
-            with suppress(BuildError):
+            with self._lock, suppress(BuildError):
                 self._process.call(jobs.close, number, timeout=60)
 
     def time(self, engines: Sequence["Built"], feed: Feed, rounds: int) -> np.ndarray:

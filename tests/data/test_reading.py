@@ -42,7 +42,11 @@ def assert_clean(task, picture=PICTURE):
 @pytest.mark.parametrize(
     ("image", "mask", "others"),
     [
-        ("i/a.png", "m/a.png", ["i/.DS_Store", "i/Thumbs.db", "i/._a.png", "m/notes.txt", "i/__MACOSX/a.png"]),
+        (
+            "i/a.png",
+            "m/a.png",
+            ["i/.DS_Store", "i/Thumbs.db", "i/._a.png", "m/notes.txt", f"i/table-{0:024}.npz", "i/__MACOSX/a.png"],
+        ),
         ("i/A.PNG", "m/a.png", []),
         ("i/街 景 1.bmp", "m/街 景 1.png", []),
         ("i/a.png", "m/a_mask.png", []),

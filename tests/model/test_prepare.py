@@ -56,7 +56,8 @@ MODELS = {
     "FP16": parse("(float16[1,4,8,8] x) => (float16 y)", "a = Conv(x, w) r = Relu(a) y = Conv(r, v)", **HALF),
     "If": parse(
         IO,
-        f"a = Conv(x, w) r = Relu(a) m = ReduceSum<keepdims=0>(x) c = Greater(m, z) i = If<{BRANCHES}>(c) y = Conv(i, v)",
+        f"a = Conv(x, w) r = Relu(a) m = ReduceSum<keepdims=0>(x) c = Greater(m, z) i = If<{BRANCHES}>(c) y = Conv(i, "
+        "v)",
         z=np.float32(-1e4),
         **W,
     ),

@@ -12,7 +12,8 @@ NUMBERS = {"zero": np.float32(0), "three": np.float32(3), "six": np.float32(6)}
     ("body", "weights", "ops"),
     [
         (
-            "a = Conv(x, w) m = Mul(a, three) s = Add(m, six) p = Add(s, three) c = Clip(p, zero, six) g = Mul(s, c) y = Div(g, six)",
+            "a = Conv(x, w) m = Mul(a, three) s = Add(m, six) p = Add(s, three) c = Clip(p, zero, six) g = Mul(s, c) "
+            "y = Div(g, six)",
             {"w": (8, 8, 1, 1), **NUMBERS},
             ["Conv", "HardSwish"],
         ),

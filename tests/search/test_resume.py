@@ -35,7 +35,8 @@ def finished_trials(path="run/study.db"):
     with closing(sqlite3.connect(path)) as database:
         return set(
             database.execute(
-                "SELECT trial_id, value FROM trial_values JOIN trials USING (trial_id) WHERE state = 'COMPLETE' AND objective = 1"
+                "SELECT trial_id, value FROM trial_values JOIN trials USING (trial_id) WHERE state = 'COMPLETE' AND "
+                "objective = 1"
             )
         )
 
@@ -66,7 +67,7 @@ def test_kill_at_random_moments_loses_no_finished_trial(small):
     assert cli("run", path).returncode == 0
     assert kept == finished_trials()
     assert len(mpsearch.open_run("run").trials) == 20
-    assert not list(Path().rglob("*.partial"))
+    assert not list(Path("run").rglob("*.partial"))
 
 
 def test_ctrl_c_exports_the_best_so_far(small):
@@ -74,6 +75,7 @@ def test_ctrl_c_exports_the_best_so_far(small):
         wait_for(process, "Trial 2")
         process.send_signal(signal.SIGINT)
         wait_for(process, "interrupted")
+        process.send_signal(signal.SIGINT)  # one more, while it exports, is put off
         assert process.stdout.read() and process.wait() == 0
     result = mpsearch.open_run("run")
     assert 3 <= len(result.trials) < 20
@@ -114,6 +116,7 @@ def test_more_trials_or_another_budget_reuse_measurements_and_other_changes_set_
 
     mpsearch.run(small(max_miou_loss=0.2))
     assert third <= finished_trials()
+    assert "nothing has changed" in cli("run", "run/experiment.yaml").stdout
 
 
 def test_a_folder_is_taken_only_if_it_is_ours_and_free(small):

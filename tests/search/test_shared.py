@@ -10,6 +10,10 @@ import sqlalchemy
 from optuna.trial import TrialState
 
 import mpsearch
+from mpsearch import pipeline
+from mpsearch.search.judge import Judge
+from mpsearch.search.study import Study, server_url
+from mpsearch.targets.bench import Bench
 from tests.support import MPSEARCH, cli
 
 URL = os.environ.get("MPSEARCH_TEST_POSTGRES")
@@ -26,8 +30,6 @@ def test_an_error_never_shows_the_password(small, url):
 
 @pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
 def test_two_workers_share_a_study_and_outlive_each_other(small):
-    from mpsearch.search.study import Study, server_url
-
     shared = {"storage": URL, "study": uuid.uuid4().hex, "search": {"sampler": "tpe", "trials": 24}}
     workers = []
     for name in ("a", "b"):
@@ -66,3 +68,13 @@ def test_guided_workers_propose_different_plans(small):
     assert [worker.wait() for worker in workers] == [0, 0]
     plans = [tuple(sorted(trial.params.items())) for trial in mpsearch.open_run("a").study.trials]
     assert len(set(plans)) == len(plans) > 2
+
+
+def test_local_workers_share_the_trials(small, monkeypatch):
+    with pytest.raises(mpsearch.InputError, match="a GPU for each"):
+        mpsearch.run(small(), workers=2)
+    measure, benches = Judge.measure, set()
+    monkeypatch.setattr(pipeline, "more_benches", lambda first, _: [Bench(first.library, first.settings)])
+    monkeypatch.setattr(Judge, "measure", lambda judge, *more: benches.add(judge.bench) or measure(judge, *more))
+    result = mpsearch.run(small(search={"sampler": "tpe", "trials": 8}), workers=2)
+    assert (len(benches), len(result.trials)) == (2, 8)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import mpsearch
 from mpsearch.experiment import Target
 from mpsearch.model.prepare import relative_error
 from mpsearch.targets.choose import open_bench
+from mpsearch.targets.runtimes import open_runtime
 from tests.support import CAMVID, ROOT, cli, demo_tensor, execute
 
 
@@ -35,6 +37,12 @@ def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small):
     assert set(result.best.plan) <= {name for row in rows for name in row["sources"]}
     assert all(row["ms"] > 0 for row in rows)
     assert result.evaluate({"/head/*": "fp32"}).within_budget
+
+    trt = open_runtime(result.summary["runtime"]["library"].lower().replace("-", "_"), Target())
+    bare = trt.backend.CreateConfig(profiling_verbosity=trt.trt.ProfilingVerbosity.LAYER_NAMES_ONLY)
+    parsed = trt.backend.network_from_onnx_path("model.onnx", strongly_typed=True)
+    Path("bare.engine").write_bytes(bytes(trt.backend.engine_bytes_from_network(parsed, bare)))
+    assert "built without detail" in cli("inspect", "bare.engine", "--profile").stdout
 
     cupy = pytest.importorskip("cupy")
     assert np.array_equal(model(cupy.asarray(tensor)), model(tensor))
