@@ -62,10 +62,11 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
 
         say("Running the FP32 reference")
         judge = Judge.on(bench, task)
-        reference = judge.take_reference()
+        judge.check_fp32(first_split.search)
         study = stack.enter_context(closing(open_study(folder, task, identity, say)))
         study.recover(budget)
         split = Split(**study.once_json("split", lambda: asdict(first_split)))
+        reference = judge.reference(split.search)
 
         say(f"Resuming with {done} finished trials" if (done := len(study.trials())) else "Calibrating")
         samples, indices = task.calibration_set(split)
@@ -90,7 +91,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         )
         eligible = [precision for precision in floats if set(pins.values()) <= {precision}]
         candidates = short_list(trials, layout, budget)
-        outcome = verify(judge, candidates, eligible, split=split, reference=reference, budget=budget, fp16=rules.fp16)
+        outcome = verify(judge, candidates, eligible, split=split, budget=budget, fp16=rules.fp16)
         if outcome.winner.candidate.trial is None:  # a plain build won, and its plan needs a table of its own
             stored = calibrate(task.plain, settings=experiment.calibration.model_copy(update={"equalize": False}))
 

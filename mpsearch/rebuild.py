@@ -105,12 +105,12 @@ def rebuild(
             held_out = set(summary.get("held_out_images", ()))
             split = Split([], [index for index, image in enumerate(task.samples.digests) if image in held_out])
             judge = Judge.on(bench, task)
+            judge.check_fp32(range(len(task.samples)))
             outcome = verify(
                 judge,
                 [candidate],
                 (),
                 split=split,
-                reference=judge.take_reference(),
                 budget=None,
                 fp16=rules.fp16,
             )

@@ -38,7 +38,12 @@ def one_model(name: str) -> dict[str, Any]:
 
     paths = referee.files("images")
     reference, times = referee.predict(models["FP32"], paths), referee.latencies(models | ours)
-    rows = {key: {"ms": times[key], **referee.losses(path, paths, reference)} for key, path in (models | ours).items()}
+    rows = {}
+    for key, path in (models | ours).items():
+        scored = common.WORK / f"{name}.{key}.losses.json"  # a peer's model is kept, and so are its losses
+        if key not in peers or not scored.exists():
+            scored.write_text(json.dumps(referee.losses(path, paths, reference)))
+        rows[key] = {"ms": times[key], **json.loads(scored.read_text())}
     for peer, (_, seconds) in peers.items():
         rows.setdefault(peer, {"ms": None})["seconds"] = seconds
     result: dict[str, Any] = {"models": rows}

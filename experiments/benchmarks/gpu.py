@@ -67,7 +67,7 @@ def gated(name: str, scratch: Path, *, built_on_gpu: bool) -> dict[str, Any]:
     ):
         rules = find_rules(bench, task.plain, ["int8"]) if built_on_gpu else replace(TENSORRT, fp16=True)
         layout, judge = Layout(scales, rules), Judge.on(bench, task)
-        scorer = GatedScorer(bench, layout, task.metric, images, judge.take_reference())
+        scorer = GatedScorer(bench, layout, task.metric, images, judge.reference(images))
         possible = [layer for layer in task.plain.layers if not layout.obstacle(layer, "int8")]
         start = time.perf_counter()
         scorer.loss(Plan(dict.fromkeys(task.plain.layers, "fp32")))

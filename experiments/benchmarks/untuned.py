@@ -33,6 +33,7 @@ def pages(folder: Path) -> str:
 
 def experiments() -> dict[str, dict[str, Any]]:
     people, unit = referee.FIXTURES / "pedestrians", {"mean": 0.5, "std": 0.5}
+    streets = {"images": str(referee.FIXTURES / "camvid" / "calib")}
     photos = {"images": str(people / "images")}
     labelled = photos | {"masks": str(people / "masks"), "label_map": {0: 0, "other": 1}}
     found = {
@@ -41,7 +42,7 @@ def experiments() -> dict[str, dict[str, Any]]:
             "input": unit | {"shape": [1, 3, 320, 480], "color": "bgr"},
             "data": {"images": pages(common.WORK / "pages")},
         },
-        "twinlitenet": {"data": {"images": str(referee.FIXTURES / "camvid" / "calib")}},
+        "twinlitenet": {"data": streets},
         "deeplabv3_voc": {"input": unit, "data": photos},
         "yolox_nano": {
             "input": {"divide_by": 1, "color": "bgr", "resize": "letterbox"},
@@ -55,7 +56,7 @@ def experiments() -> dict[str, dict[str, Any]]:
             [os.environ.get("TORCH_PYTHON", sys.executable), Path(__file__).with_name("resnet.py"), resnet], check=True
         )
     found = {name: own | {"model": str(referee.source(name)), "target": "onnxruntime"} for name, own in found.items()}
-    return found | {LARGE: common.camvid(LARGE, masks=True, model=str(resnet))}
+    return found | {LARGE: common.camvid(LARGE, masks=False, model=str(resnet), data=streets, max_miou_loss=0.05)}
 
 
 def calls(run: dict[str, Any], experiment: dict[str, Any]) -> dict[str, float]:
@@ -84,7 +85,7 @@ def calls(run: dict[str, Any], experiment: dict[str, Any]) -> dict[str, float]:
         start = time.perf_counter()
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
         seconds[name] = time.perf_counter() - start
-    resumed = common.search(folder.name, experiment | {"max_miou_loss": 0.02}, cold=False)
+    resumed = common.search(folder.name, experiment | {"max_miou_loss": 1.5 * run["budget"]["loss"]}, cold=False)
     return seconds | {"run, resumed with another budget": resumed["wall_seconds"]}
 
 

@@ -13,6 +13,7 @@ import onnxruntime as ort
 from mpsearch.model.graph import SEARCHABLE, Editor, attach_biases, export, is_float
 from mpsearch.model.inputs import ModelInput, Shape, ends, resample
 from mpsearch.model.session import CORES, session
+from mpsearch.model.weights import has_weights, matrix
 
 Feed = Mapping[str, np.ndarray]
 
@@ -39,6 +40,15 @@ class Network:
         """For its questions only."""
         return Editor(self.graph)
 
+    @cached_property
+    def multiplications(self) -> int:
+        """By the layers with weights, for one batch."""
+        return sum(
+            self.size(node.outputs[0].name) * matrix(node)[0, 0].size
+            for node in self.layers.values()
+            if has_weights(node)
+        )
+
     def size(self, tensor: str) -> int:
         return math.prod(self.shapes.get(tensor, ()))
 
@@ -64,7 +74,6 @@ def annotate(model: onnx.ModelProto, inputs: Sequence[ModelInput], feed: Feed | 
         export(editor.graph, outputs=outputs),
         graph_optimization_level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
         execution_order=ort.ExecutionOrder.PRIORITY_BASED,  # takes each Shape at once, which frees its tensor
-        enable_cpu_mem_arena=False,
         intra_op_num_threads=CORES,
     )
     feed = feed or {entry.name: np.ones(entry.shape.opt, entry.dtype) for entry in inputs}

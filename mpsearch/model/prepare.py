@@ -93,7 +93,7 @@ def _fix_inputs(model: onnx.ModelProto, inputs: Sequence[ModelInput]) -> None:
 
 def _run_source(model: onnx.ModelProto, inputs: Sequence[ModelInput], feed: Feed, real: str) -> Feed:
     try:
-        runner = session(model, intra_op_num_threads=CORES, enable_cpu_mem_arena=False)
+        runner = session(model, intra_op_num_threads=CORES)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         for node in model.graph.node:
             if re.search(

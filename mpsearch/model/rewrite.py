@@ -19,10 +19,9 @@ TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> Network:
     """Layers in `keep` stay as they are. A result that does not give `expected` is dropped."""
     editor = Editor(network.graph.copy(), keep)
-    total = sum(_multiplications(network, node) for node in network.layers.values())
 
     def conv_before_resize(editor: Editor, node: gs.Node) -> bool:
-        return _conv_before_resize(editor, node, network, MIN_SAVING * total)
+        return _conv_before_resize(editor, node, network, MIN_SAVING * network.multiplications)
 
     changed = False
     for rule in (
@@ -41,10 +40,6 @@ def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed)
         return network
     rewritten = annotate(export(editor.graph), network.inputs, feed)
     return network if difference(rewritten, feed, expected) else rewritten
-
-
-def _multiplications(network: Network, node: gs.Node) -> int:
-    return network.size(node.outputs[0].name) * weights.matrix(node)[0, 0].size if weights.has_weights(node) else 0
 
 
 def _with_constant(node: gs.Node) -> tuple[gs.Tensor, np.ndarray | None]:

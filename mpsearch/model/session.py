@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import onnx
@@ -14,10 +15,19 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+@cache
+def _share_one_arena() -> None:
+    """Otherwise every session keeps the most memory that it ever needed, and many are open at once."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+
+
 def session(model: onnx.ModelProto | bytes, *, skip: Iterable[str] = (), **settings: Any) -> ort.InferenceSession:
     """`settings` are fields of SessionOptions, and `skip` names graph optimizers to leave out."""
     options = ort.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session must not disturb a timed one
+    _share_one_arena()
+    options.add_session_config_entry("session.use_env_allocators", "1")
     for key, value in {"intra_op_num_threads": 1, "log_severity_level": 4, **settings}.items():
         setattr(options, key, value)
     content = model if isinstance(model, bytes) else model.SerializeToString()

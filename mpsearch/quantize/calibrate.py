@@ -6,6 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from mpsearch.data.samples import Samples
+from mpsearch.data.split import spread
 from mpsearch.experiment import Calibration
 from mpsearch.files import CACHE, FORMAT_VERSION, device_lock, digest, write_whole
 from mpsearch.model import weights
@@ -14,6 +15,8 @@ from mpsearch.model.prequantized import KnownScales
 from mpsearch.quantize import rounding, statistics
 from mpsearch.quantize.equalize import candidates, choose_gains, equalize
 from mpsearch.quantize.table import Table
+
+PEAK_IMAGES = 32  # gains need only rough ranges
 
 
 def cached_table(
@@ -41,7 +44,7 @@ def calibrate(
 ) -> Table:
     table = Table()
     if settings.equalize and not (known.ranges or known.weights):  # the user's scales are for the tensors as they are
-        peaks = statistics.channel_peaks(network, candidates(network), samples, indices)
+        peaks = statistics.channel_peaks(network, candidates(network), samples, spread(indices, PEAK_IMAGES))
         table.gains.update(choose_gains(network, peaks))
         network = equalize(network, table.gains)
     found = statistics.gather(network, samples, indices)

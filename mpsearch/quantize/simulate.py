@@ -11,10 +11,10 @@ from mpsearch.data.outputs import MaskOutput
 from mpsearch.model import weights
 from mpsearch.model.graph import Editor, export, ints
 from mpsearch.model.inputs import batch_size
+from mpsearch.quantize.gates import GATES, confusion_name, truth_name
 from mpsearch.quantize.placement import Layout, Site
 from mpsearch.quantize.rules import Form
 
-GATES = "mpsearch_gates"
 OWNER = "rounding"
 
 
@@ -79,14 +79,6 @@ def gated(layout: Layout, sites: Sequence[Site], metric: MeanIoU | None = None) 
             graph.inputs.append(truth)
             graph.outputs.append(editor.op("score", "ReduceSum", rows, ints(1), into=confusion, keepdims=0))
     return export(editor.tidy())
-
-
-def truth_name(output: int, row: int) -> str:
-    return f"mpsearch_truth_{output}_{row}"
-
-
-def confusion_name(output: int, row: int) -> str:
-    return f"mpsearch_confusion_{output}_{row}"
 
 
 def gate_vector(sites: Sequence[Site], active: Collection[Site]) -> np.ndarray:

@@ -32,3 +32,7 @@ class Budget:
     def hopeless(self, loss: Loss) -> bool:
         """Whether a loss on a few images already rules the plan out."""
         return Budget(self.loss).used(loss, margin=-2) > 1.15
+
+    def negligible(self, loss: Loss) -> bool:
+        """Whether so little changes on a few images that more would tell the search nothing, as with FP32."""
+        return abs(loss.value if loss.label_free is None else loss.label_free) < min(1e-4, 0.01 * self.loss)

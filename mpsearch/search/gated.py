@@ -22,9 +22,9 @@ MAX_RESIDENT_PIXELS = 2**25
 
 class GatedScorer:
     def __init__(self, bench: Bench, layout: Layout, metric: MeanIoU, indices: Sequence[int], fp32: np.ndarray) -> None:
-        """`fp32` holds FP32's tally for every image. Nothing is built until the first score."""
+        """`fp32` holds FP32's tally for each of `indices`. Nothing is built until the first score."""
         self._indices = list(indices[: max(8, MAX_RESIDENT_PIXELS // image_pixels(layout.network.inputs))])
-        self._bench, self._layout, self._metric, self._fp32 = bench, layout, metric, fp32[self._indices]
+        self._bench, self._layout, self._metric, self._fp32 = bench, layout, metric, fp32[: len(self._indices)]
         self._sites = eight_bit_sites(layout)
         self._engine: Built | None = None
         self._failure: BuildError | None = None

@@ -1,7 +1,7 @@
 """Builds candidates on a bench and measures them against FP32."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from mpsearch.task import Task
 
 MAX_FP32_ERROR = 0.05  # a GPU that multiplies FP32 as TF32 can be off by 1%, and a wrong kernel is off by far more
 TRIAL_ROUNDS = 5
-CHECKPOINTS = (12, 36)  # after this many images, a hopeless plan stops
+CHECKPOINTS = (12, 36)  # after this many images, a plan whose fate is clear stops
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Judge:
     bench: Bench
     task: Task
     anchor: Built  # the plain FP32 model, which every timing takes turns with
+    _reference: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def on(cls, bench: Bench, task: Task) -> "Judge":
@@ -36,20 +37,22 @@ class Judge:
     def build(self, layout: Layout, plan: Plan) -> Built:
         return self.bench.build(make_blueprint(layout, plan, self.bench.settings))
 
-    def take_reference(self) -> np.ndarray:
-        """Runs FP32 on every image, keeps its answers, and returns their tallies."""
+    def check_fp32(self, indices: Sequence[int]) -> None:
+        """Stops unless the target runs the FP32 model right, and its answers on these images mean something."""
         try:
             found = self.anchor.do(jobs.run, self.task.feed)
-            tallies = self.tallies(self.anchor, range(len(self.task.samples)), is_reference=True)
         except BuildError as error:
             raise InputError(f"{self.bench.info.library} cannot run the FP32 model: {error}") from None
         for name, expected in self.task.fp32.items():
             if (difference := relative_error(found[name], expected)) > MAX_FP32_ERROR:
-                raise BuildError(
-                    f"{self.bench.info} gets the FP32 model wrong: output '{name}' is off by {difference:.1%}."
-                )
-        check_reference(self.task.metric, tallies)
-        return tallies
+                raise BuildError(f"{self.bench.info} gets the FP32 model wrong: '{name}' is off by {difference:.1%}.")
+        check_reference(self.task.metric, self.reference(indices))
+
+    def reference(self, indices: Sequence[int]) -> np.ndarray:
+        """FP32's tallies. It runs once on each image, and its answers are kept for scoring others."""
+        if new := [index for index in indices if index not in self._reference]:
+            self._reference.update(zip(new, self.tallies(self.anchor, new, is_reference=True), strict=True))
+        return np.array([self._reference[index] for index in indices])
 
     def tallies(self, engine: Built, indices: Sequence[int], *, is_reference: bool = False) -> np.ndarray:
         return engine.do(jobs.score, self.task.metric, list(indices), is_reference, patience=1 + len(indices) / 200)
@@ -58,20 +61,22 @@ class Judge:
         return float(np.median(self.bench.time([self.anchor], self.task.feed, TRIAL_ROUNDS)))
 
     def measure(
-        self, layout: Layout, plan: Plan, indices: Sequence[int], anchor_ms: float, budget: Budget | None
+        self, layout: Layout, plan: Plan, indices: Sequence[int], anchor_ms: float, budget: Budget, finish: bool
     ) -> Measurement:
         """Latency is the ratio to the anchor, round by round, times `anchor_ms`: the machine's drift cancels, and
-        trials compare across hours and workers. Without a budget, all images are scored."""
+        trials compare across hours and workers. With `finish`, even a hopeless plan is scored on all images."""
         with self.build(layout, plan) as engine:
             kernels = engine.do(jobs.kernels, self.task.feed)
             parts, done = [], 0
-            for end in [*(count for count in CHECKPOINTS if budget and 2 * count <= len(indices)), len(indices)]:
+            for end in [*(count for count in CHECKPOINTS if 2 * count <= len(indices)), len(indices)]:
                 parts.append(self.tallies(engine, indices[done:end]))
                 loss, done = self.task.metric.loss(indices[:end], np.concatenate(parts)), end
                 if not np.isfinite(loss.value):
                     raise BuildError("its loss is not a number")
-                if budget and budget.hopeless(loss):
+                if (hopeless := not finish and budget.hopeless(loss)) or budget.negligible(loss):
                     break
             own, anchor = self.bench.time([engine, self.anchor], self.task.feed, TRIAL_ROUNDS)
         latency = Latency.of(own / anchor * anchor_ms)
-        return Measurement(latency, loss, attribute(kernels, layout, latency.ms), stopped_early=done < len(indices))
+        return Measurement(
+            latency, loss, attribute(kernels, layout, latency.ms), stopped_early=hopeless and done < len(indices)
+        )

@@ -103,8 +103,8 @@ class Loop:
         release()
         start = time.monotonic()
         try:
-            budget = None if purpose.startswith("all ") else self.budget
-            measurement = judge.measure(self.guide.layout, plan, self.guide.images, self.anchor_ms, budget)
+            finish = purpose.startswith("all ")  # the closing table shows the uniform plans
+            measurement = judge.measure(self.guide.layout, plan, self.guide.images, self.anchor_ms, self.budget, finish)
         except BuildError as error:
             trial.set_user_attr("error", str(error))
             raise

@@ -13,13 +13,12 @@ import onnxruntime as ort
 from mpsearch.data.metrics import MeanIoU, Metric
 from mpsearch.data.outputs import decoding
 from mpsearch.model.graph import Editor, captured, export
-from mpsearch.model.inputs import batch_size, batch_values, image_pixels
+from mpsearch.model.inputs import batch_size, batch_values
 from mpsearch.model.session import in_parallel, session, share_cores
 from mpsearch.quantize.placement import Layout, Site
 from mpsearch.quantize.simulate import add_rounding
 
-IMAGES = 4
-PIXELS = 2**20  # in all: large images are fewer
+MULTIPLICATIONS = 6e9  # for each probe, which buys between 2 and 16 images
 CLOSE_CALLS = 0.2  # the share of pixels, those nearest to changing class, on which noise is measured
 Values = Mapping[str, np.ndarray]
 
@@ -77,8 +76,7 @@ def probe_on_cpu(
             live = segment.run(segment.clean, live)
         return noise
 
-    pixels = image_pixels(network.inputs)
-    count = int(np.clip(PIXELS // pixels, 2, IMAGES * (4 if pixels < 2**16 else 1)))
+    count = int(np.clip(MULTIPLICATIONS * batch / max(network.multiplications, 1), 2, 16))
     return np.mean(list(in_parallel(one_batch, samples.batches(indices[: max(count, batch)]), lanes)), axis=0).tolist()
 
 
@@ -127,7 +125,7 @@ def _reads(node: gs.Node) -> list[gs.Tensor]:
 
 
 def _load(graph: gs.Graph, threads: int) -> ort.InferenceSession:
-    return session(export(graph), intra_op_num_threads=threads, enable_cpu_mem_arena=False)
+    return session(export(graph), intra_op_num_threads=threads, enable_mem_pattern=False)
 
 
 def _meter(clean: np.ndarray, classes: int) -> Callable[[np.ndarray], float]:

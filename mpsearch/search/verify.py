@@ -84,7 +84,6 @@ def verify(
     eligible: Collection[Precision],
     *,
     split: Split,
-    reference: np.ndarray,
     budget: Budget | None,
     fp16: bool,
 ) -> Outcome:
@@ -112,7 +111,7 @@ def verify(
         def check(candidate: Candidate) -> Checked:
             if candidate.name not in results:
                 results[candidate.name] = _score(
-                    judge, candidate, engines[candidate.name], Latency.of(times[candidate.name]), split, reference
+                    judge, candidate, engines[candidate.name], Latency.of(times[candidate.name]), split
                 )
             return results[candidate.name]
 
@@ -137,10 +136,9 @@ def verify(
     )
 
 
-def _score(
-    judge: Judge, candidate: Candidate, engine: Built, latency: Latency, split: Split, reference: np.ndarray
-) -> Checked:
+def _score(judge: Judge, candidate: Candidate, engine: Built, latency: Latency, split: Split) -> Checked:
     metric, everything = judge.task.metric, range(len(judge.task.samples))
+    reference = judge.reference(everything)
     try:
         tallies = reference if engine is judge.anchor else judge.tallies(engine, everything)
     except BuildError as error:

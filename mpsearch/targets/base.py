@@ -26,6 +26,7 @@ class Blueprint:
     model: bytes = field(repr=False)
     shapes: Mapping[str, ShapeRange]
     layer_settings: LayerSettings | None = None
+    profiled: bool = True  # whether its kernels will be asked for
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class OnnxRuntime:
         self.info = RuntimeInfo("onnxruntime", "ONNX Runtime", ort.__version__, device)
 
     def build(self, blueprint: Blueprint) -> "Session":
-        return Session(blueprint.model, self._threads, profiled=True)
+        return Session(blueprint.model, self._threads, profiled=blueprint.profiled)
 
     def load(self, content: bytes) -> "Session":
         return Session(content, self._threads, profiled=False)

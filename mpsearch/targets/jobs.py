@@ -13,7 +13,7 @@ from mpsearch.experiment import Target
 from mpsearch.model.inputs import batch_size, batch_values
 from mpsearch.model.network import Feed
 from mpsearch.model.session import in_parallel
-from mpsearch.quantize.simulate import GATES, confusion_name, truth_name
+from mpsearch.quantize.gates import GATES, confusion_name, truth_name
 from mpsearch.targets.base import Blueprint, Engine, Kernel, Runtime, RuntimeInfo
 from mpsearch.targets.runtimes import open_runtime
 

@@ -22,7 +22,8 @@ ONES = np.ones(4, "f")
 def old_opset(version):
     scales = "<mode='linear', scales=[1.0,1.0,2.0,2.0]>(n)" if version < 9 else "<mode='linear'>(n, s)"
     resize = ("Upsample" if version < 10 else "Resize") + scales.replace("'", '"')
-    body = f"c = Conv(x, w) n = BatchNormalization(c, g, g, g, g) u = {resize} k = Clip<min=0.0, max=6.0>(u) d = Conv(k, v) y = Softmax(d)"
+    body = f"c = Conv(x, w) n = BatchNormalization(c, g, g, g, g) u = {resize} "
+    body += "k = Clip<min=0.0, max=6.0>(u) d = Conv(k, v) y = Softmax(d)"
     model = parse(IO, body, version, s=np.float32([1, 1, 2, 2]), g=ONES / 2, **W)
     model.ir_version = 3
     model.graph.input.extend(
@@ -44,7 +45,8 @@ def constant_weights():
 
 
 HALF = {name: np.random.default_rng(0).normal(0, 0.3, shape).astype(np.float16) for name, shape in W.items()}
-BRANCHES = "then_branch = t () => (float[1,4,8,8] p) { p = Conv(r, w) }, else_branch = e () => (float[1,4,8,8] q) { q = Neg(r) }"
+BRANCHES = "then_branch = t () => (float[1,4,8,8] p) { p = Conv(r, w) }, "
+BRANCHES += "else_branch = e () => (float[1,4,8,8] q) { q = Neg(r) }"
 LOOP = (
     "body = b (int64 i, bool go, float[1,4,8,8] s) => (bool on, float[1,4,8,8] o) { on = Identity(go) o = Add(s, r) }"
 )
@@ -117,7 +119,7 @@ def test_every_uniform_plan_keeps_the_function_and_the_interface(name, rules):
 
 
 def test_names_are_kept_and_the_rest_are_stable():
-    assert list(laid_out(duplicate_names(), CPU)[0].network.layers)[0] == "twin"
+    assert list(laid_out(duplicate_names(), CPU)[0].network.layers) == ["twin", "twin_0", "Conv_0"]
     assert list(laid_out(MODELS["FP16"], CPU)[0].network.layers) == ["Conv_0", "Conv_1"]
 
 
