@@ -23,7 +23,7 @@ def front_chart(summary: Summary) -> go.Figure:
             y=[point["latency_ms"] for point in points],
             name=name,
             text=labels,
-            textposition="middle right",
+            textposition="top right",
             hovertext=hover,
             hovertemplate="%{hovertext}<br>%{y:.4g} ms, loss %{x:.4f}<extra></extra>",
             cliponaxis=False,
@@ -38,14 +38,17 @@ def front_chart(summary: Summary) -> go.Figure:
     add(
         "uniform plans",
         uniform,
-        [f"  {t['purpose']}" for t in uniform],
+        [t["purpose"] for t in uniform],
         marker={"color": ORANGE, "symbol": "diamond", "size": 11},
     )
     if summary["best"]["miou_loss"] is not None:
         add("winner (all images)", [summary["best"]], marker={"color": GREEN, "symbol": "star", "size": 16})
     if summary["budget"]:
         figure.add_vline(
-            summary["budget"]["loss"], line={"color": RED, "dash": "dash", "width": 1}, annotation_text="budget"
+            summary["budget"]["loss"],
+            line={"color": RED, "dash": "dash", "width": 1.5},
+            opacity=1,
+            annotation_text="budget",
         )
     return figure.update_layout(
         template="simple_white",

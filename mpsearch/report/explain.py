@@ -10,6 +10,8 @@ from mpsearch.search.predict import LatencyModel, Structure, fit_noise
 from mpsearch.search.sampler import uniform_purpose
 from mpsearch.search.trial import Trial, measured
 
+NOISY = 0.3  # of the budget: above this, noise is the reason whatever the speed
+
 
 class LayerReasons:
     def __init__(
@@ -48,17 +50,16 @@ class LayerReasons:
             return layout.obstacle(name, "fp16")
         if "int8" not in structure.space[name]:
             return layout.obstacle(name, "int8") or "INT8 is not in `precisions`"
+        share = sum(self._noise[term] for term in structure.terms[name, "int8"]) ** 0.5
         saving = self._latency.cost(name, precision) - self._latency.cost(name, "int8")
-        if saving <= 0:
+        converting = self._latency.per_value * sum(
+            edge.size for edge in structure.edges if name in (edge.source, *edge.readers)
+        )
+        if share < NOISY and saving <= 0:
             return "INT8 is no faster for it"
-        touching = sum(edge.size for edge in structure.edges if name == edge.source or name in edge.readers)
-        neighbours = (*layout.fed_by[name], *layout.feeds[name])
-        if saving <= self._latency.per_value * touching and not any(
-            self._plan.get(other) == "int8" for other in neighbours
-        ):
+        if share < NOISY and saving <= converting:
             return "converting to and from INT8 would cost more than it saves"
-        noise = sum(self._noise[term] for term in structure.terms[name, "int8"])
-        return f"too noisy for the {saving:.2g} ms it would save: alone it takes about {noise**0.5:.0%} of the budget"
+        return f"too noisy for what it would save: alone it takes about {share:.0%} of the budget"
 
 
 def findings(

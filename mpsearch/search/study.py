@@ -64,7 +64,7 @@ def storage_errors() -> Iterator[None]:
         cause: BaseException | None = error
         while cause and not isinstance(cause, sql.exc.DBAPIError):
             cause = cause.__context__
-        if cause is None or isinstance(error, MpsearchError):
+        if not isinstance(cause, sql.exc.DBAPIError) or isinstance(error, MpsearchError):
             raise
         said = " ".join(str(cause.orig).split())[:300]
         raise MpsearchError(
