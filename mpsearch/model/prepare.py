@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
 
 from mpsearch.errors import InputError, MpsearchError
 from mpsearch.model import prequantized
@@ -176,7 +177,10 @@ def _simplify(model: onnx.ModelProto) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "simple.onnx")
         level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        session(model, skip=RENAMING_OPTIMIZERS, graph_optimization_level=level, optimized_model_filepath=str(path))
+        try:
+            session(model, skip=RENAMING_OPTIMIZERS, graph_optimization_level=level, optimized_model_filepath=str(path))
+        except InvalidProtobuf:  # its word for a failed write
+            raise OSError(f"No space to write the prepared model in {path.parents[1]}") from None
         simple = onnx.load(path)
     used = {entry.domain for entry in model.opset_import} & ({""} | {node.domain for node in simple.graph.node})
     entries = [entry for entry in simple.opset_import if entry.domain in used]

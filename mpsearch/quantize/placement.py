@@ -21,6 +21,7 @@ from mpsearch.quantize.rules import Form, Rules
 from mpsearch.quantize.scales import SMALLEST_FP16, Scales, moves_values
 
 HEADROOM = 1.25  # other images reach further than the calibration images did
+DEAD = 1e-20  # weights that training has decayed this far may as well be zero
 FP8_ALIGNMENT = 16
 NEVER_FP16 = frozenset({"Cast", "CastLike", "Range", "QuantizeLinear", "DequantizeLinear", "Shape", "Size", "Dropout"})
 
@@ -79,7 +80,7 @@ class Layout:
             )
             peak = max(-values.min(initial=0), values.max(initial=0))
             is_bias = node.name in self.network.layers and any(tensor is other for other in node.inputs[2:])
-            if not peak <= FP16_MAX or (0 < peak < SMALLEST_FP16 and not is_bias):
+            if not peak <= FP16_MAX or (DEAD < peak < SMALLEST_FP16 and not is_bias):
                 return True
         return False
 

@@ -119,7 +119,7 @@ def test_every_uniform_plan_keeps_the_function_and_the_interface(name, rules):
 
 
 def test_names_are_kept_and_the_rest_are_stable():
-    assert list(laid_out(duplicate_names(), CPU)[0].network.layers) == ["twin", "twin_0", "Conv_0"]
+    assert list(laid_out(duplicate_names(), CPU, held=["twin_0"])[0].network.layers) == ["twin", "twin_0", "Conv_0"]
     assert list(laid_out(MODELS["FP16"], CPU)[0].network.layers) == ["Conv_0", "Conv_1"]
 
 
