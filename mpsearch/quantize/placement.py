@@ -21,7 +21,7 @@ from mpsearch.quantize.rules import Form, Rules
 from mpsearch.quantize.scales import SMALLEST_FP16, Scales, moves_values
 
 HEADROOM = 1.25  # other images reach further than the calibration images did
-DEAD = 1e-20  # weights that training has decayed this far may as well be zero
+DEAD = 1e-12  # weights that training has decayed this far may as well be zero
 FP8_ALIGNMENT = 16
 NEVER_FP16 = frozenset({"Cast", "CastLike", "Range", "QuantizeLinear", "DequantizeLinear", "Shape", "Size", "Dropout"})
 
