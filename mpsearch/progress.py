@@ -23,7 +23,7 @@ class Progress:
     def trial(self, trial: Trial, budget: Budget) -> None:
         result = f"failed: {trial.error}"
         if found := trial.measurement:
-            verdict = "ok" if trial.passes(budget) else "over" if found.loss.value > budget.loss else "too close"
+            verdict = "ok" if trial.passes(budget) else "over" if budget.used(found.loss, 0) > 1 else "too close"
             verdict = f"over after {found.loss.images} images" if found.stopped_early else verdict
             result = f"{found.latency.ms:8.3f} ms  loss {found.loss.value:7.4f}  {verdict}"
         self.say(f"Trial {trial.number:<3} {describe(trial.plan.counts()):<26} {result}")

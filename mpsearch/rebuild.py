@@ -69,6 +69,10 @@ def rebuild(
         raise InputError(f"{output} holds a run, which a build would overwrite. Name another folder with --output.")
     summary = read_summary(home) if (home / SUMMARY).is_file() else {}
     experiment, missing = _experiment(home, given, target or ("tensorrt" if gpu else saved.target), summary.get("loss"))
+    if gpu:  # TensorRT-RTX takes types from the graph alone
+        experiment = experiment.model_copy(
+            update={"target": experiment.target.model_copy(update={"precision_api": "graph"})}
+        )
     source = _source(experiment, saved, prepared, summary.get("model", "model"))
 
     bench, why_target = open_bench(experiment.target, gpu)

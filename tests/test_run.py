@@ -102,6 +102,11 @@ def test_a_crash_costs_one_trial(small, monkeypatch):
         ({"pin": {"/head/Conv": "fp8"}}, "'/head/Conv' cannot be fp8"),
         ({"input": {"divide_by": 1e6}}, "every plan would pass"),
         ({"data": {"images": "images/000.png"}}, "list file"),
+        pytest.param(
+            {"target": {"name": "tensorrt", "precision_api": "layer"}},
+            "Error: The layer-level precision API is gone",
+            marks=pytest.mark.skipif(installed("tensorrt") or not installed("tensorrt_rtx"), reason="needs RTX alone"),
+        ),
         ({"pin": {"*": "int8"}, "max_miou_loss": 0.0001}, "with these pins"),
         pytest.param(
             {"target": "tensorrt"},

@@ -14,6 +14,7 @@ from compare import make_peer
 
 from mpsearch import yamlfile
 from mpsearch.experiment import Calibration, Experiment
+from mpsearch.files import device_lock
 from mpsearch.model.network import Network
 from mpsearch.model.rewrite import rewrite
 from mpsearch.model.source import load_source
@@ -65,11 +66,13 @@ def one_model(name: str, scratch: Path) -> dict[str, Any]:
 
     paths = referee.files("images")[::3]
     reference = referee.predict(referee.source(name), paths)
+    with device_lock("cpu"):
+        times = referee.latencies(slower, rounds=7)
     return {
         "label_free_loss": {
             key: 1 - referee.agreement(reference, referee.predict(model, paths)) for key, model in noisier.items()
         },
-        "ms": referee.latencies(slower, rounds=7),
+        "ms": times,
     }
 
 

@@ -14,6 +14,7 @@ ON_CPU = {
     "samplers": "samplers.main",
     "budget": "budget.main",
     "scale": "scale.main",
+    "deep": "scale.main_deep",
     "untuned": "untuned.main",
 }
 ON_REQUEST = {"coordination": "coordination.main", "gpu": "gpu.main", "gated": "gpu.main_gated"}

@@ -25,10 +25,12 @@ def deep_model(path: Path, blocks: int = 499) -> Path:
     """A residual network with random weights, and 1,000 convolutions."""
     random, weights, lines = np.random.default_rng(0), {}, ["x0 = Conv<strides=[4,4]>(x, stem)"]
     for n in range(blocks):
-        weights |= {f"v{n}": random.normal(0, 0.25, (32, 32, 1, 1)), f"w{n}": random.normal(0, 0.005, (32, 32, 1, 1))}
-        lines.append(f"a{n} = Conv(x{n}, v{n}) r{n} = Relu(a{n}) b{n} = Conv(r{n}, w{n}) x{n + 1} = Add(x{n}, b{n})")
+        weights |= {f"v{n}": random.normal(0, 0.08, (32, 32, 3, 3)), f"w{n}": random.normal(0, 0.005, (32, 32, 1, 1))}
+        lines.append(
+            f"a{n} = Conv<pads=[1,1,1,1]>(x{n}, v{n}) r{n} = Relu(a{n}) b{n} = Conv(r{n}, w{n}) x{n + 1} = Add(x{n}, b{n})"
+        )
     weights |= {"stem": random.normal(0, 0.15, (32, 3, 4, 4)), "head": random.normal(0, 0.2, (3, 32, 1, 1))}
-    signature = '<ir_version: 8, opset_import: ["": 17]> deep (float[1,3,96,128] x) => (float[1,3,24,32] y)'
+    signature = '<ir_version: 8, opset_import: ["": 17]> deep (float[1,3,64,96] x) => (float[1,3,16,24] y)'
     model = onnx.parser.parse_model(f"{signature} {{ {' '.join(lines)} y = Conv(x{blocks}, head) }}")
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(w.astype(np.float32), name) for name, w in weights.items()
@@ -60,14 +62,14 @@ def main() -> None:
         "liteseg at 1024x2048, 64 images": common.camvid(
             "liteseg", masks=False, data=few, input=normalized | {"shape": [1, 3, 1024, 2048]}
         ),
-        "1000 layers, 64 images": base
-        | {
-            "model": str(deep_model(common.WORK / "deep.onnx")),
-            "input": normalized,
-            "data": few,
-            "max_miou_loss": 0.05,
-        },
     }
     common.publish(
         "scale", {name: figures(common.search("scale", experiment)) for name, experiment in experiments.items()}
     )
+
+
+def main_deep() -> None:
+    model, images = deep_model(common.WORK / "deep.onnx"), {"images": str(referee.FIXTURES / "camvid" / "calib")}
+    experiment = {"model": str(model), "input": {"mean": referee.MEAN, "std": referee.STD}, "data": images}
+    limits = {"target": "onnxruntime", "max_miou_loss": 0.1, "calibration": {"images": 16}, "search": {"trials": 4}}
+    common.publish("deep", {"1000 layers, 64 images": figures(common.search("deep", experiment | limits))})

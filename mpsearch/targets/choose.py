@@ -38,10 +38,13 @@ def open_bench(settings: Target, gpu: str | None = None) -> tuple[Bench, str]:
     if settings.precision_api == "layer" and settings.name != "tensorrt":
         raise InputError("target.precision_api: layer is for TensorRT 10. Set target.name: tensorrt as well.")
     obstacles = []
-    for library in filter(installed, TENSORRT_LIBRARIES) if settings.name != "onnxruntime" else ():
+    libraries = list(filter(installed, TENSORRT_LIBRARIES)) if settings.name != "onnxruntime" else []
+    for library in libraries:
         try:
             return open_tensorrt(library, settings), "as asked" if settings.name == "tensorrt" else "since it runs here"
         except MpsearchError as error:
+            if isinstance(error, InputError) and settings.name == "tensorrt" and len(libraries) == 1:
+                raise  # it names its own cure
             obstacles.append(f"{library}: {str(error).rstrip('.')}")
     why = "; ".join(obstacles) or "it is not installed"
     if settings.name == "tensorrt":
