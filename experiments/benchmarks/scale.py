@@ -26,9 +26,8 @@ def deep_model(path: Path, blocks: int = 499) -> Path:
     random, weights, lines = np.random.default_rng(0), {}, ["x0 = Conv<strides=[4,4]>(x, stem)"]
     for n in range(blocks):
         weights |= {f"v{n}": random.normal(0, 0.08, (32, 32, 3, 3)), f"w{n}": random.normal(0, 0.005, (32, 32, 1, 1))}
-        lines.append(
-            f"a{n} = Conv<pads=[1,1,1,1]>(x{n}, v{n}) r{n} = Relu(a{n}) b{n} = Conv(r{n}, w{n}) x{n + 1} = Add(x{n}, b{n})"
-        )
+        lines.append(f"a{n} = Conv<pads=[1,1,1,1]>(x{n}, v{n}) r{n} = Relu(a{n})")
+        lines.append(f"b{n} = Conv(r{n}, w{n}) x{n + 1} = Add(x{n}, b{n})")
     weights |= {"stem": random.normal(0, 0.15, (32, 3, 4, 4)), "head": random.normal(0, 0.2, (3, 32, 1, 1))}
     signature = '<ir_version: 8, opset_import: ["": 17]> deep (float[1,3,64,96] x) => (float[1,3,16,24] y)'
     model = onnx.parser.parse_model(f"{signature} {{ {' '.join(lines)} y = Conv(x{blocks}, head) }}")
