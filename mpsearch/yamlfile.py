@@ -81,6 +81,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Location, int]]:
         mark = error.problem_mark
         hints = {"\\t": " Indent with spaces.", "escape": " Write paths with / or in single quotes."}
         hint = "".join(text for sign, text in hints.items() if sign in str(error.problem))
+        hint += " It holds non-breaking spaces: retype them as plain ones." * ("\xa0".encode() in path.read_bytes())
         raise InputError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

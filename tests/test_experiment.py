@@ -47,6 +47,7 @@ def test_files_as_people_save_them_read_alike(saved):
         (CLEAN + "input: {divide_by: 1, mean: 0.5, std: 0.5}", "0-1 units"),
         (CLEAN + "study: !!python/object/apply:os.mkdir [made]", "tags"),
         (CLEAN + "metric: similarity", "max_loss"),
+        (CLEAN.replace("model: ", "model:\xa0"), "non-breaking spaces"),
         ("model: m.onnx", "data: missing"),
         ("", "key: value"),
         (CLEAN.replace("图 片", "été").encode("latin-1"), "UTF-8"),
