@@ -70,7 +70,9 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
 
         say(f"Resuming with {done} finished trials" if (done := len(study.trials())) else "Calibrating")
         samples, indices = task.calibration_set(split)
-        calibrate = partial(cached_table, samples=samples, indices=indices, known=task.known)
+        calibrate = partial(
+            cached_table, samples=samples, indices=indices, known=task.known, limits=rules.weight_limits
+        )
         stored = study.once("table", partial(calibrate, network, settings=experiment.calibration))
         table = Table.parse(stored, "The study's calibration table")
         scales = Scales(equalize(network, table.gains), table, experiment.calibration, unsigned=rules.unsigned)

@@ -1,6 +1,6 @@
 """Makes the calibration table, or finds it in the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -20,7 +20,12 @@ PEAK_IMAGES = 32  # gains need only rough ranges
 
 
 def cached_table(
-    network: Network, samples: Samples, indices: Sequence[int], settings: Calibration, known: KnownScales
+    network: Network,
+    samples: Samples,
+    indices: Sequence[int],
+    settings: Calibration,
+    known: KnownScales,
+    limits: Mapping[weights.Kind, int],
 ) -> bytes:
     """The key covers all that the table depends on. The method is not in it: one table serves all four."""
     key = digest(
@@ -28,20 +33,26 @@ def cached_table(
         network.serialize(),
         [entry.shape.opt for entry in network.inputs],
         samples.identity(indices),
-        [settings.equalize, settings.correct_weights, known.ranges, known.weights],
+        [settings.equalize, settings.correct_weights, known.ranges, known.weights, limits],
     )
     path = CACHE / f"table-{key[:24]}.npz"
     if not path.is_file():
         with device_lock("cpu"):
-            write_whole(path, calibrate(network, samples, indices, settings, known).serialize())
+            write_whole(path, calibrate(network, samples, indices, settings, known, limits).serialize())
     content = path.read_bytes()
     Table.parse(content, path)
     return content
 
 
 def calibrate(
-    network: Network, samples: Samples, indices: Sequence[int], settings: Calibration, known: KnownScales
+    network: Network,
+    samples: Samples,
+    indices: Sequence[int],
+    settings: Calibration,
+    known: KnownScales,
+    limits: Mapping[weights.Kind, int] = {},
 ) -> Table:
+    """`limits` holds the largest weight level for the kinds of layer where it is not 127."""
     table = Table()
     if settings.equalize and not (known.ranges or known.weights):  # the user's scales are for the tensors as they are
         peaks = statistics.channel_peaks(network, candidates(network), samples, spread(indices, PEAK_IMAGES))
@@ -54,27 +65,28 @@ def calibrate(
             table.histograms[name] = np.array([np.flatnonzero(counts), counts[counts > 0]], np.uint32)
     table.known_ranges.update({name: np.array(span) for name, span in known.ranges.items() if name in table.histograms})
     for name, node in network.layers.items():
-        if weights.has_weights(node) and node.inputs[0].name in table.histograms:
+        if (kind := weights.kind(node)) and weights.has_weights(node) and node.inputs[0].name in table.histograms:
             moments = found.moments[node.inputs[0].name, weights.channel_axis(node)]
-            _round(table, node, moments, known.weights.get(name), correct=settings.correct_weights)
+            top = limits.get(kind, 127)
+            _round(table, node, moments, known.weights.get(name), top, correct=settings.correct_weights)
     return table
 
 
 def _round(
-    table: Table, node: gs.Node, moments: statistics.Moments, given: list[float] | None, *, correct: bool
+    table: Table, node: gs.Node, moments: statistics.Moments, given: list[float] | None, top: int, *, correct: bool
 ) -> None:
     matrix = weights.matrix(node)
     kernel = tuple(node.inputs[1].shape[2:]) if node.op == "Conv" else ()
     covariance = moments.covariance if len(matrix) == 1 else None
     covariance = covariance if covariance is not None and np.isfinite(covariance).all() else None
-    scales = rounding.weight_scales(matrix, 127)
+    scales = rounding.weight_scales(matrix, top)
     if given and len(given) in (1, len(scales)) and min(given) > 0:
         own = np.broadcast_to(np.array(given, np.float32), scales.shape)
         steps = rounding.in_steps(matrix, own)
-        if np.abs(steps - np.rint(steps).clip(-128, 127)).max() < 0.01:  # still on the user's grid, and it is symmetric
+        if np.abs(steps - np.rint(steps).clip(-top - 1, top)).max() < 0.01:  # still on the user's grid, which fits
             scales, correct = own, False
     steps = rounding.in_steps(matrix, scales)
-    levels = rounding.round_weights(steps, kernel, covariance) if correct else np.rint(steps).astype(np.int8)
+    levels = rounding.round_weights(steps, kernel, covariance, top) if correct else np.rint(steps).astype(np.int8)
     error = rounding.in_steps(levels - steps, 1 / scales)
     table.weight_levels[node.name], table.weight_scales[node.name] = levels, scales
     table.weight_noise[node.name] = np.array(

@@ -41,7 +41,7 @@ def _handing_on(covariance: np.ndarray) -> np.ndarray:
     return (inverse / np.diag(inverse)[:, None]).astype(np.float32)
 
 
-def round_weights(steps: np.ndarray, kernel: tuple[int, ...], covariance: np.ndarray | None) -> np.ndarray:
+def round_weights(steps: np.ndarray, kernel: tuple[int, ...], covariance: np.ndarray | None, top: int) -> np.ndarray:
     """`steps` is (groups, outputs, inputs, taps), in units of each channel's scale. `covariance` is between inputs."""
     groups, outputs, inputs, taps = steps.shape
     wanted = np.ascontiguousarray(steps.reshape(groups * outputs, inputs, taps).T, np.float32)
@@ -51,11 +51,11 @@ def round_weights(steps: np.ndarray, kernel: tuple[int, ...], covariance: np.nda
     errors = np.empty_like(wanted[0])
     for tap in range(taps):
         if between_inputs is None:
-            levels[tap] = np.rint(wanted[tap]).clip(-127, 127)
+            levels[tap] = np.rint(wanted[tap]).clip(-top, top)
         else:
             for row in range(inputs):
                 value = wanted[tap, row] - between_inputs[row, :row] @ errors[:row]
-                levels[tap, row] = np.minimum(np.maximum(np.rint(value), -127), 127)
+                levels[tap, row] = np.minimum(np.maximum(np.rint(value), -top), top)
                 errors[row] = value - levels[tap, row]
         if between_taps is not None:
             wanted[tap + 1 :] -= between_taps[tap, tap + 1 :, None, None] * (wanted[tap] - levels[tap])

@@ -29,6 +29,11 @@ class Rules:
     forms: Mapping[tuple[Precision, Kind], Form] = field(default_factory=dict)
     options: frozenset[str] = frozenset()
 
+    @property
+    def weight_limits(self) -> dict[Kind, int]:
+        """For the kinds of layer whose INT8 weights cannot use all 8 bits."""
+        return {kind: form.weight_limit for (_, kind), form in self.forms.items() if form.weight_limit < 127}
+
 
 # Choices that change speed and not the plan, each with the operator that it concerns. The search times each one that
 # applies. "int8 OP" lets OP run in 8 bits between INT8 layers.

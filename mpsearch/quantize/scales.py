@@ -143,7 +143,8 @@ class Scales:
         matrix, bias = weights.matrix(node), weights.bias(node)
         levels, scales = self.table.weight_levels[node.name], self.table.weight_scales[node.name]
         top = FP8_MAX if precision == "fp8" else form.weight_limit
-        wanted = scales if top == 127 else rounding.weight_scales(matrix, top)
+        fits = precision == "int8" and levels.min() >= -top - 1 and levels.max() <= top  # not so from another processor
+        wanted = scales if fits else rounding.weight_scales(matrix, top)
         wanted = wanted if form.per_channel else np.full_like(wanted, wanted.max())
         if form.float_type == "fp16":
             wanted = np.maximum(wanted, SMALLEST_FP16).astype(np.float16).astype(np.float32)
@@ -155,9 +156,8 @@ class Scales:
         if precision == "fp8":
             levels = steps.astype(ml_dtypes.float8_e4m3fn)
         else:
-            levels = np.where((wanted == scales).reshape(*levels.shape[:2], 1, 1), levels, np.rint(steps)).astype(
-                np.int8
-            )
+            unchanged = fits & (wanted == scales).reshape(*levels.shape[:2], 1, 1)
+            levels = np.where(unchanged, levels, np.rint(steps)).astype(np.int8)
         rounded = RoundedWeights(levels, wanted, bias)
         if node.name not in self.table.input_means:
             return rounded
