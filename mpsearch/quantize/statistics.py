@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_graphsurgeon as gs
-import onnxruntime as ort
 from threadpoolctl import threadpool_limits
 
 from mpsearch.data.samples import Samples
@@ -30,9 +29,24 @@ MAX_COVARIANCE = 2048  # channels
 class Moments:
     """Of a layer's input channels."""
 
+    paired: bool  # whether their covariance is wanted
     count: int = 0
     total: np.ndarray | float = 0.0
-    products: np.ndarray | None = None
+    _products: np.ndarray | float = 0.0
+    _waiting: list[np.ndarray] = field(default_factory=list)
+
+    def add(self, rows: np.ndarray) -> None:
+        self.count += len(rows)
+        self.total += rows.sum(0, dtype=np.float64)
+        if self.paired:
+            self._waiting.append(rows.copy())
+            if len(self._waiting) * len(rows) >= rows.shape[1]:  # fewer rows cost more to add than to multiply
+                self._multiply()
+
+    def _multiply(self) -> None:
+        if self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting), []
+            self._products += (rows.T @ rows).astype(float)
 
     @property
     def mean(self) -> np.ndarray:
@@ -40,13 +54,13 @@ class Moments:
 
     @property
     def covariance(self) -> np.ndarray | None:
-        if self.products is None:
+        if not self.paired:
             return None
-        spread = self.products / self.count - np.outer(self.mean, self.mean)
+        self._multiply()
+        products = np.asarray(self._products) / self.count
+        spread = products - np.outer(self.mean, self.mean)
         trust = self.count / (self.count + len(spread))  # few samples show correlations that are not there
-        return trust * spread + np.diag(
-            (1 - trust) * np.abs(np.diag(spread)) + 1e-4 * np.diag(self.products) / self.count
-        )
+        return trust * spread + np.diag((1 - trust) * np.abs(np.diag(spread)) + 1e-4 * np.diag(products))
 
 
 @dataclass
@@ -57,7 +71,9 @@ class Statistics:
 
 
 def _float_tensors(editor: Editor, network: Network) -> list[gs.Variable]:
-    tensors = (*editor.graph.inputs, *(tensor for node in editor.graph.nodes for tensor in node.outputs))
+    """Last first. ONNX Runtime works back from the last node that nothing reads, so it then reduces each tensor as soon
+    as it is made, and frees it."""
+    tensors = (*editor.graph.inputs, *(tensor for node in editor.graph.nodes for tensor in node.outputs))[::-1]
     return [
         tensor for tensor in tensors if is_float(tensor) and tensor.name in network.shapes and network.size(tensor.name)
     ]
@@ -70,7 +86,6 @@ def _stream(
     runner = session(
         export(editor.graph, outputs=list(wanted.values())),
         intra_op_num_threads=threads,
-        execution_order=ort.ExecutionOrder.PRIORITY_BASED,
         enable_mem_pattern=False,
     )
     for values in in_parallel(lambda batch: runner.run(None, samples.feed(batch)), samples.batches(indices), lanes):
@@ -113,7 +128,7 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
         flat = editor.op("sample", "Reshape", tensor, ints(-1))
         source = producer(tensor)
         if source and source.op in REARRANGING and isinstance(source.inputs[0], gs.Variable):
-            same[name] = same.get(source.inputs[0].name, source.inputs[0].name)
+            same[name] = source.inputs[0].name
         else:
             wanted[name, "low"] = editor.op("sample", "ReduceMin", flat, keepdims=0)
             wanted[name, "high"] = editor.op("sample", "ReduceMax", flat, keepdims=0)
@@ -137,14 +152,9 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
                 elif what == "values":
                     found.counts[name] = found.counts.get(name, 0) + bin_counts(array).astype(np.uint32)
                 else:
-                    moments = found.moments.setdefault((name, what), Moments())
-                    moments.count += len(array)
-                    moments.total += array.sum(0, dtype=np.float64)
-                    if name in dense and array.shape[1] <= MAX_COVARIANCE:
-                        products = array.T @ array
-                        moments.products = (
-                            products.astype(float) if moments.products is None else moments.products + products
-                        )
+                    paired = name in dense and array.shape[1] <= MAX_COVARIANCE
+                    found.moments.setdefault((name, what), Moments(paired)).add(array)
     for part in (found.extremes, found.counts):
-        part.update({name: part[origin] for name, origin in same.items() if origin in part})
+        for name, origin in reversed(same.items()):
+            part.update({name: part[origin]} if origin in part else {})
     return found

@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -24,7 +23,6 @@ from mpsearch.targets.processor import processor_name
 
 CONVERSIONS = frozenset({"QuantizeLinear", "DequantizeLinear", "ReorderInput", "ReorderOutput"})
 TYPE_NAMES = {"float": "fp32", "float16": "fp16", "Float8E4M3FN": "fp8"}
-PROFILED_RUNS = 4
 
 
 class OnnxRuntime:
@@ -70,8 +68,8 @@ class Session:
 
     def kernels(self, feed: Mapping[str, Any] | None) -> list[Kernel]:
         if self._kernels is None and feed is not None:
-            if self.time(feed, 2)[1] < 200:
-                self.time(feed, PROFILED_RUNS - 1)
+            if self.time(feed, 3)[-1] < 200:  # the first two runs allocate memory
+                self.time(feed, 2)
             events = json.loads(Path(self._session.end_profiling()).read_bytes())
             self._kernels, self._model = _read_profile(events, onnx.load_from_string(self._model).graph), b""
         return self._kernels or []
@@ -114,7 +112,7 @@ def _read_profile(events: list[dict[str, Any]], graph: onnx.GraphProto) -> list[
                 (("int8",) if "int8" in inputs[0] else inputs[:1]) if weighted and inputs else (),
                 outputs,
                 conversion,
-                statistics.median(event["dur"] for event in later or [first]) / 1000,
+                min(event["dur"] for event in (first, *later)) / 1000,
             )
         )
         position |= dict.fromkeys(kernels[-1].sources, len(kernels) - 1)
