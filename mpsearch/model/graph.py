@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 
 SEARCHABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 MARK = "~"  # what is added on behalf of a layer is named LAYER~something
+TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
 def constant(node: gs.Node, index: int) -> np.ndarray | None:

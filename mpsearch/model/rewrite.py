@@ -7,13 +7,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from mpsearch.model import weights
-from mpsearch.model.graph import Editor, constant, export, ints, producer, scalar
+from mpsearch.model.graph import TO_NCHW, TO_NHWC, Editor, constant, export, ints, producer, scalar
 from mpsearch.model.network import Feed, Network, annotate
 from mpsearch.model.padding import pad_depthwise
 from mpsearch.model.prepare import difference
 
 MIN_SAVING = 0.03  # of all multiplications: splitting a convolution adds layers, and so has to save this much
-TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
 def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> Network:

@@ -1,11 +1,14 @@
-"""Float operators written as equal ones that ONNX Runtime runs faster. Each is an option that the search times."""
+"""Float operators written as equal ones that a runtime runs faster. Each is an option that the search times."""
 
 from collections.abc import Callable
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
-from mpsearch.model.graph import Editor, constant, ints
+from mpsearch.model.graph import Editor, constant, ints, is_float
+
+MAX_PLANES = 32
 
 
 def _prelu_by_max(editor: Editor, node: gs.Node, original: gs.Node) -> None:
@@ -32,6 +35,21 @@ def _softmax_by_planes(editor: Editor, node: gs.Node, original: gs.Node) -> None
     editor.op(name, "Div", powers, editor.op(name, "ReduceSum", powers, ints(1)), into=editor.remove(node))
 
 
+def _argmax_by_planes(editor: Editor, node: gs.Node, original: gs.Node) -> None:
+    """TensorRT fuses comparisons with the Resize before them, so the full-size scores are never written."""
+    name, x, axis, shape = node.name, node.inputs[0], node.attrs.get("axis", 0), original.inputs[0].shape
+    if not (is_float(original.inputs[0]) and shape and 2 <= (shape[axis] or 0) <= MAX_PLANES):
+        return
+    best, *planes = (editor.op(name, "Slice", x, ints(n), ints(n + 1), ints(axis)) for n in range(shape[axis]))
+    beats, labels = "GreaterOrEqual" if node.attrs.get("select_last_index") else "Greater", np.int32(0)
+    for number, plane in enumerate(planes, 1):
+        labels = editor.op(name, "Where", editor.op(name, beats, plane, best), np.int32(number), labels)
+        best = editor.op(name, "Max", best, plane)
+    if not node.attrs.get("keepdims", 1):
+        labels = editor.op(name, "Squeeze", labels, ints(axis))
+    editor.op(name, "Cast", labels, into=editor.remove(node), to=onnx.TensorProto.INT64)
+
+
 def _unfused_layer_norm(editor: Editor, node: gs.Node, original: gs.Node) -> None:
     """An Add would fuse into SkipLayerNormalization, which is slower than the two apart."""
     if original.outputs[0].dtype == np.float32 and any(
@@ -44,5 +62,6 @@ def _unfused_layer_norm(editor: Editor, node: gs.Node, original: gs.Node) -> Non
 REPLACEMENTS: dict[str, tuple[str, Callable[[Editor, gs.Node, gs.Node], None]]] = {
     "PRelu": ("prelu by max", _prelu_by_max),
     "Softmax": ("softmax by planes", _softmax_by_planes),
+    "ArgMax": ("argmax by planes", _argmax_by_planes),
     "Add": ("unfused layer norm", _unfused_layer_norm),
 }

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from mpsearch.model.graph import Editor, constant, ints
+from mpsearch.model.graph import TO_NCHW, TO_NHWC, Editor, constant, ints
 from mpsearch.model.prepare import OPSET
 from mpsearch.model.session import session
 
@@ -77,9 +77,24 @@ def by_matmul(
     editor.op(name, "Reshape", mixed, ints(0, channels, *original.outputs[0].shape[2:]), into=into)
 
 
+def ends_channels_last(editor: Editor, node: gs.Node) -> bool:
+    transpose = editor.only_reader(node.outputs[0], "Transpose")
+    return transpose is not None and list(transpose.attrs.get("perm", ())) == TO_NHWC
+
+
+def channels_last(editor: Editor, node: gs.Node) -> None:
+    """The small image is transposed in place of the large one, since the second transpose cancels the model's own."""
+    name, (source, _, *steering) = node.name, node.inputs
+    steering = [editor.op(name, "Gather", t, ints(*TO_NHWC)) if t.name and t.shape != (0,) else None for t in steering]
+    resized = editor.op(
+        name, "Resize", editor.op(name, "Transpose", source, perm=TO_NHWC), None, *steering, **node.attrs
+    )
+    editor.op(name, "Transpose", resized, into=editor.remove(node), perm=TO_NCHW)
+
+
 def by_gather(editor: Editor, original: gs.Node, source: gs.Tensor) -> gs.Variable:
     """Nearest neighbour, channels last: whole pixels are copied, and the transposes cancel with the convolutions'."""
-    tensor = editor.op(original.name, "Transpose", source, perm=[0, 2, 3, 1])
+    tensor = editor.op(original.name, "Transpose", source, perm=TO_NHWC)
     for axis in (3, 2):
         tensor = editor.op(original.name, "Gather", tensor, _matrix(original, axis).argmax(1), axis=axis - 1)
-    return editor.op(original.name, "Transpose", tensor, perm=[0, 3, 1, 2])
+    return editor.op(original.name, "Transpose", tensor, perm=TO_NCHW)

@@ -53,12 +53,13 @@ CPU_OPTIONS = {f"int8 {op}": op for op in FOLLOWING} | {
     "pad channels": "Conv",
     "prelu by max": "PRelu",
     "softmax by planes": "Softmax",
+    "resize channels last": "Resize",
     "output resize by matmul": "Resize",
     "inner resize by matmul": "Resize",
     "unfused layer norm": "LayerNormalization",
 }
-GPU_OPTIONS = {"int8 Add": "Add", "output resize by matmul": "Resize"}
-OFF_BY_DEFAULT = {True: {"int8 Softmax"}, False: {"output resize by matmul"}}
+GPU_OPTIONS = {"int8 Add": "Add", "argmax by planes": "ArgMax", "output resize by matmul": "Resize"}
+OFF_BY_DEFAULT = {True: {"int8 Softmax", "inner resize by matmul"}, False: {"output resize by matmul"}}
 
 
 def options_for(*, unsigned: bool) -> dict[str, str]:

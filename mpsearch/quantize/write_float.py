@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from mpsearch.model.graph import is_float
 from mpsearch.plan import Precision
-from mpsearch.quantize import resize
+from mpsearch.quantize import pointwise, resize
 from mpsearch.quantize.placement import Layout, Placement
 
 CONVERSION = "convert"  # the owner of casts and Q/DQ nodes
@@ -49,10 +49,16 @@ class FloatWriter:
     def write(self, node: gs.Node) -> None:
         self.retype(node)
         original = self.layout.network.nodes[node.name]
-        smooth = node.attrs.get("mode", "nearest") != "nearest"
-        option = f"{'output' if node.name in self.layout.decoding else 'inner'} resize by matmul"
-        if option in self.layout.rules.options and smooth and resize.is_upsampling(original):
+        option, replace = pointwise.REPLACEMENTS.get(node.op, ("", None))
+        if replace and option in self.layout.rules.options:
+            replace(self.editor, node, original)
+        if node.attrs.get("mode", "nearest") != "nearest" and resize.is_upsampling(original):
+            self._interpolate(node, original)
+
+    def _interpolate(self, node: gs.Node, original: gs.Node) -> None:
+        rules = self.layout.rules
+        if "resize channels last" in rules.options and resize.ends_channels_last(self.layout.network.view, original):
+            resize.channels_last(self.editor, node)
+        elif f"{'output' if node.name in self.layout.decoding else 'inner'} resize by matmul" in rules.options:
             source, dtype = node.inputs[0], DTYPES[self.placement.float_types[node.name]]
-            resize.by_matmul(
-                self.editor, original, source, self.editor.remove(node), dtype, dense=not self.layout.rules.unsigned
-            )
+            resize.by_matmul(self.editor, original, source, self.editor.remove(node), dtype, dense=not rules.unsigned)

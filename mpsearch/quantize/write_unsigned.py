@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from mpsearch.model import weights
 from mpsearch.model.graph import activations, ints, producer
-from mpsearch.quantize import pointwise, resize
+from mpsearch.quantize import resize
 from mpsearch.quantize.placement import Layout, Placement, Site
 from mpsearch.quantize.scales import Grid, moves_values
 from mpsearch.quantize.write_float import CONVERSION, FloatWriter
@@ -73,9 +73,6 @@ class UnsignedWriter(FloatWriter):
         if self.placement.precisions[node.name] != "int8":
             self._keep_float(node, original)
             super().write(node)
-            option, replace = pointwise.REPLACEMENTS.get(node.op, ("", None))
-            if replace and option in self.layout.rules.options:
-                replace(self.editor, node, original)
             return
         if resize.is_upsampling(original) and self.scales.grid(node.inputs[0].name) == self.scales.grid(
             node.outputs[0].name
