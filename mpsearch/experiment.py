@@ -148,6 +148,8 @@ class Calibration(Settings):
     """Even out the ranges of a tensor's channels by rescaling the weights around it."""
     correct_weights: bool = True
     """Round weights so that their errors cancel, and move what is left into the bias."""
+    exact_pixels: bool = True
+    """Let an INT8 layer read 8-bit pictures without rounding them again."""
     tensorrt_cache: FilePath | None = None
     """A TensorRT calibration cache, whose scales are used as they are."""
 

@@ -70,12 +70,15 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
 
         say(f"Resuming with {done} finished trials" if (done := len(study.trials())) else "Calibrating")
         samples, indices = task.calibration_set(split)
+        settings = experiment.calibration
+        if experiment.target.precision_api == "layer":  # TensorRT then rounds the picture itself
+            settings = settings.model_copy(update={"exact_pixels": False})
         calibrate = partial(
             cached_table, samples=samples, indices=indices, known=task.known, limits=rules.weight_limits
         )
-        stored = study.once("table", partial(calibrate, network, settings=experiment.calibration))
+        stored = study.once("table", partial(calibrate, network, settings=settings))
         table = Table.parse(stored, "The study's calibration table")
-        scales = Scales(equalize(network, table.gains), table, experiment.calibration, unsigned=rules.unsigned)
+        scales = Scales(equalize(network, table.gains), table, settings, unsigned=rules.unsigned)
         layout = Layout(scales, rules, held=pins.keys() - network.layers.keys())
         space = make_space(layout, experiment.precisions, pins)
         layout = with_options(layout, study.once_json("options", partial(tune_options, judge, layout, space, say)))
@@ -95,7 +98,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         candidates = short_list(trials, layout, budget)
         outcome = verify(judge, candidates, eligible, split=split, budget=budget, fp16=rules.fp16)
         if outcome.winner.candidate.trial is None:  # a plain build won, and its plan needs a table of its own
-            stored = calibrate(task.plain, settings=experiment.calibration.model_copy(update={"equalize": False}))
+            stored = calibrate(task.plain, settings=settings.model_copy(update={"equalize": False}))
 
         if study.shared:
             folder.copy_study(study)

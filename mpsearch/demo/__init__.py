@@ -18,7 +18,7 @@ input:
 data:
   images: images
   # masks: masks  # with them, the loss is FP32's mIoU minus the plan's; without, it is the stricter label-free one
-max_miou_loss: 0.004
+max_miou_loss: 0.0015
 target: onnxruntime
 output: ../demo
 """

@@ -14,6 +14,7 @@ from mpsearch.model.network import Network
 from mpsearch.model.prequantized import KnownScales
 from mpsearch.quantize import rounding, statistics
 from mpsearch.quantize.equalize import candidates, choose_gains, equalize
+from mpsearch.quantize.pixels import Pixels, may_read_pixels
 from mpsearch.quantize.table import Table
 
 PEAK_IMAGES = 32  # gains need only rough ranges
@@ -33,7 +34,7 @@ def cached_table(
         network.serialize(),
         [entry.shape.opt for entry in network.inputs],
         samples.identity(indices),
-        [settings.equalize, settings.correct_weights, known.ranges, known.weights, limits],
+        [settings.equalize, settings.correct_weights, settings.exact_pixels, known.ranges, known.weights, limits],
     )
     path = CACHE / f"table-{key[:24]}.npz"
     if not path.is_file():
@@ -54,7 +55,8 @@ def calibrate(
 ) -> Table:
     """`limits` holds the largest weight level for the kinds of layer where it is not 127."""
     table = Table()
-    if settings.equalize and not (known.ranges or known.weights):  # the user's scales are for the tensors as they are
+    free = not (known.ranges or known.weights)  # the user's scales are for the tensors as they are
+    if settings.equalize and free:
         peaks = statistics.channel_peaks(network, candidates(network), samples, spread(indices, PEAK_IMAGES))
         table.gains.update(choose_gains(network, peaks))
         network = equalize(network, table.gains)
@@ -66,6 +68,9 @@ def calibrate(
     table.known_ranges.update({name: np.array(span) for name, span in known.ranges.items() if name in table.histograms})
     for name, node in network.layers.items():
         if (kind := weights.kind(node)) and weights.has_weights(node) and node.inputs[0].name in table.histograms:
+            wanted = settings.exact_pixels and free and may_read_pixels(node)
+            if wanted and (pixels := Pixels.find(np.concatenate(found.pictures[node.inputs[0].name]))):
+                table.pixel_grids[name] = np.array([pixels.steps, pixels.centres])
             moments = found.moments[node.inputs[0].name, weights.channel_axis(node)]
             top = limits.get(kind, 127)
             _round(table, node, moments, known.weights.get(name), top, correct=settings.correct_weights)
@@ -75,10 +80,13 @@ def calibrate(
 def _round(
     table: Table, node: gs.Node, moments: statistics.Moments, given: list[float] | None, top: int, *, correct: bool
 ) -> None:
-    matrix = weights.matrix(node)
+    matrix, mean = weights.matrix(node), moments.mean
     kernel = tuple(node.inputs[1].shape[2:]) if node.op == "Conv" else ()
     covariance = moments.covariance if len(matrix) == 1 else None
     covariance = covariance if covariance is not None and np.isfinite(covariance).all() else None
+    if pixels := table.pixels(node.name):
+        matrix, mean = matrix * pixels.stretch[:, None], mean / pixels.stretch
+        covariance = None if covariance is None else covariance / np.outer(pixels.stretch, pixels.stretch)
     scales = rounding.weight_scales(matrix, top)
     if given and len(given) in (1, len(scales)) and min(given) > 0:
         own = np.broadcast_to(np.array(given, np.float32), scales.shape)
@@ -93,4 +101,4 @@ def _round(
         rounding.output_power(error, kernel, covariance) / max(rounding.output_power(matrix, kernel, covariance), 1e-30)
     )
     if correct:
-        table.input_means[node.name] = moments.mean.astype(np.float32)
+        table.input_means[node.name] = mean.astype(np.float32)

@@ -149,6 +149,8 @@ class Layout:
         """Sites that round the same values add the same noise, once."""
         if site.kind == "weights":
             return [site]
+        if site.kind == "read" and site.name in self.scales.table.pixel_grids:
+            return []
         name = site.name if site.kind == "tensor" else self.network.nodes[site.name].inputs[site.port].name
         return [Site("tensor", origin) for origin in self.scales.origins(name)]
 

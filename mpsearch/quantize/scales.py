@@ -136,11 +136,20 @@ class Scales:
         scale = np.float16(max(grid.scale, SMALLEST_FP16)) if float_type == "fp16" else np.float32(grid.scale)
         return Grid(float(scale), grid.zero, grid.low, grid.high)
 
+    def read_grid(
+        self, node: gs.Node, port: int, precision: Precision = "int8", float_type: Precision = "fp32"
+    ) -> Grid:
+        if not (pixels := self.table.pixels(node.name)):
+            return self.grid(node.inputs[port].name, precision, float_type)
+        return Grid(pixels.scale, 128, 0, 255) if self.unsigned else Grid(pixels.scale, 0, -128, 127)
+
     def tensor_noise(self, name: str) -> float:
         return self.table.histogram(name).noise(self.span(name), self._saturation(name) or (-np.inf, np.inf))
 
     def weights(self, node: gs.Node, precision: Precision, form: Form) -> RoundedWeights:
         matrix, bias = weights.matrix(node), weights.bias(node)
+        if pixels := self.table.pixels(node.name):
+            matrix = matrix * pixels.stretch[:, None]
         levels, scales = self.table.weight_levels[node.name], self.table.weight_scales[node.name]
         top = FP8_MAX if precision == "fp8" else form.weight_limit
         fits = precision == "int8" and levels.min() >= -top - 1 and levels.max() <= top  # not so from another processor
@@ -149,9 +158,7 @@ class Scales:
         if form.float_type == "fp16":
             wanted = np.maximum(wanted, SMALLEST_FP16).astype(np.float16).astype(np.float32)
         if self.unsigned:  # the bias has to fit in 32 bits
-            wanted = np.maximum(wanted, np.abs(bias) / (self.grid(node.inputs[0].name).scale * 2**30)).astype(
-                np.float32
-            )
+            wanted = np.maximum(wanted, np.abs(bias) / (self.read_grid(node, 0).scale * 2**30)).astype(np.float32)
         steps = rounding.in_steps(matrix, wanted).clip(-top, top)
         if precision == "fp8":
             levels = steps.astype(ml_dtypes.float8_e4m3fn)
@@ -159,9 +166,9 @@ class Scales:
             unchanged = fits & (wanted == scales).reshape(*levels.shape[:2], 1, 1)
             levels = np.where(unchanged, levels, np.rint(steps)).astype(np.int8)
         rounded = RoundedWeights(levels, wanted, bias)
-        if node.name not in self.table.input_means:
-            return rounded
-        means = self.table.input_means[node.name].reshape(len(matrix), 1, -1)
-        shift = ((rounded.values - matrix).sum(3) * means).sum(2).ravel()
-        overlap = math.prod(node.attrs.get("strides", ())) if node.op == "ConvTranspose" else 1
-        return RoundedWeights(levels, wanted, (bias - shift / overlap).astype(np.float32))
+        if node.name in self.table.input_means:
+            means = self.table.input_means[node.name].reshape(len(matrix), 1, -1)
+            shift = ((rounded.values - matrix).sum(3) * means).sum(2).ravel()
+            overlap = math.prod(node.attrs.get("strides", ())) if node.op == "ConvTranspose" else 1
+            bias = (bias - shift / overlap).astype(np.float32)
+        return RoundedWeights(levels, wanted, bias + pixels.offset(rounded.values) if pixels else bias)

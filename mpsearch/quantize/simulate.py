@@ -45,13 +45,16 @@ def add_rounding(editor: Editor, layout: Layout, sites: Sequence[Site], gates: g
                 editor.graph.outputs = [result if output is tensor else output for output in editor.graph.outputs]
             continue
         node, original = nodes[site.name], layout.network.nodes[site.name]
-        if site.kind == "read":
+        pixels = layout.scales.table.pixels(site.name)
+        if site.kind == "weights":
+            new = layout.scales.weights(original, "int8", layout.form(original, "int8") or Form())
+            matrix, bias = new.values, new.bias
+            if pixels:  # back to weights for the picture as it comes, which needs no rounding
+                matrix, bias = matrix / pixels.stretch[:, None], bias - pixels.offset(matrix)
+            values = switch(number, weights.from_matrix(original, matrix), original.inputs[1])
+            node.inputs = [node.inputs[0], values, switch(number, bias, weights.bias(original))]
+        elif not pixels:
             node.inputs[site.port] = rounded(number, node.inputs[site.port], original.inputs[site.port].name)
-        else:
-            form = layout.form(original, "int8") or Form()
-            new = layout.scales.weights(original, "int8", form)
-            values = switch(number, weights.from_matrix(original, new.values), original.inputs[1])
-            node.inputs = [node.inputs[0], values, switch(number, new.bias, weights.bias(original))]
 
 
 def gated(layout: Layout, sites: Sequence[Site], metric: MeanIoU | None = None) -> onnx.ModelProto:

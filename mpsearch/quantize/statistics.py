@@ -18,6 +18,7 @@ from mpsearch.model.inputs import batch_size, batch_values
 from mpsearch.model.network import Network
 from mpsearch.model.session import in_parallel, session, share_cores
 from mpsearch.quantize.histogram import bin_counts
+from mpsearch.quantize.pixels import may_read_pixels
 
 SAMPLED_VALUES = 16_000  # of each tensor in each image
 SAMPLED_POSITIONS = 128  # for the covariance of a layer's input channels
@@ -68,6 +69,7 @@ class Statistics:
     extremes: dict[str, np.ndarray] = field(default_factory=dict)
     counts: dict[str, np.ndarray] = field(default_factory=dict)
     moments: dict[tuple[str, int], Moments] = field(default_factory=dict)  # by tensor and channel axis
+    pictures: dict[str, list[np.ndarray]] = field(default_factory=dict)  # by tensor: rows for `Pixels.find`
 
 
 def _float_tensors(editor: Editor, network: Network) -> list[gs.Variable]:
@@ -116,8 +118,8 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
     layers = [node for node in network.layers.values() if weights.has_weights(node)]
     read = {(node.inputs[0].name, weights.channel_axis(node)) for node in layers}
     dense = {node.inputs[0].name for node in layers if weights.kind(node) != "grouped conv"}
+    found = Statistics(pictures={node.inputs[0].name: [] for node in layers if may_read_pixels(node)})
     wanted: dict[object, gs.Variable] = {}
-
     same: dict[str, str] = {}
 
     def some(count: int, limit: int) -> np.ndarray:
@@ -135,6 +137,8 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
             if not (source and source.op in ("Conv", "Add") and network.view.only_reader(tensor, "Relu")):
                 places = some(network.size(name), SAMPLED_VALUES * batch)
                 wanted[name, "values"] = editor.op("sample", "GatherElements", flat, places)
+        for op in ("ReduceMin", "ReduceMax") if name in found.pictures else ():
+            wanted[name, op] = editor.op("sample", op, tensor, ints(*range(2, len(shape))), keepdims=0)
         for axis in (axis for axis in (1, -1) if (name, axis) in read):
             inner = math.prod(shape[2:]) if axis == 1 else 1
             outer, within = np.divmod(some(network.size(name) // shape[axis], SAMPLED_POSITIONS * batch), inner)
@@ -142,16 +146,17 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
             picked = editor.op("sample", "GatherElements", flat, places.ravel())
             wanted[name, axis] = editor.op("sample", "Reshape", picked, ints(-1, shape[axis]))
 
-    found = Statistics()
     with threadpool_limits(1):
         for values in _stream(editor, wanted, samples, indices):
             for (name, what), array in values.items():
+                if name in found.pictures and what in (1, "ReduceMin", "ReduceMax"):
+                    found.pictures[name].append(array.copy())
                 if what in ("low", "high"):
                     low, high = found.extremes.get(name, (array, array))
                     found.extremes[name] = np.array([np.minimum(low, array), np.maximum(high, array)])
                 elif what == "values":
                     found.counts[name] = found.counts.get(name, 0) + bin_counts(array).astype(np.uint32)
-                else:
+                elif what in (1, -1):
                     paired = name in dense and array.shape[1] <= MAX_COVARIANCE
                     found.moments.setdefault((name, what), Moments(paired)).add(array)
     for part in (found.extremes, found.counts):

@@ -9,6 +9,7 @@ import numpy as np
 from mpsearch.errors import InputError
 from mpsearch.files import FORMAT_VERSION, check_format
 from mpsearch.quantize.histogram import Histogram
+from mpsearch.quantize.pixels import Pixels
 
 Arrays = dict[str, np.ndarray]
 
@@ -22,6 +23,7 @@ class Table:
     histograms: Arrays = field(default_factory=dict)  # by tensor: bins and their counts
     known_ranges: Arrays = field(default_factory=dict)  # by tensor: what the user's own scales cover
     input_means: Arrays = field(default_factory=dict)  # by layer: one for each input channel
+    pixel_grids: Arrays = field(default_factory=dict)  # by layer: the steps and centres of a picture that it reads
     weight_levels: Arrays = field(default_factory=dict)  # by layer: INT8 weights as (groups, outputs, inputs, taps)
     weight_scales: Arrays = field(default_factory=dict)  # by layer: one for each output channel
     weight_noise: Arrays = field(default_factory=dict)  # by layer: the relative error power that they add
@@ -29,6 +31,10 @@ class Table:
     def histogram(self, tensor: str) -> Histogram:
         (bins, counts), (low, high) = self.histograms[tensor], self.extremes[tensor]
         return Histogram(bins, counts, float(low), float(high))
+
+    def pixels(self, layer: str) -> Pixels | None:
+        """Such a layer's weight levels and input means are those of the stretched picture."""
+        return Pixels(*self.pixel_grids[layer]) if layer in self.pixel_grids else None
 
     def serialize(self) -> bytes:
         arrays = {"format_version": np.array(FORMAT_VERSION)}

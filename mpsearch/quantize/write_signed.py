@@ -31,9 +31,13 @@ class SignedWriter(FloatWriter):
         dtype = DTYPES[float_type]
         for index, tensor in enumerate(node.inputs):
             if precision := self.placement.sites.get(Site("read", node.name, index)):
+                pixels = self.scales.table.pixels(node.name)
+                tensor = pixels.restore(self.editor, node) if pixels else tensor
                 key = (tensor.name, precision, float_type)
                 if key not in self._pairs:
-                    scale: np.ndarray = np.array(self.scales.grid(*key).scale, dtype)
+                    scale: np.ndarray = np.array(
+                        self.scales.read_grid(original, index, precision, float_type).scale, dtype
+                    )
                     self._pairs[key] = self._pair(self.typed(tensor, float_type), scale, precision)
                 node.inputs[index] = self._pairs[key]
         precision = self.placement.sites.get(Site("weights", node.name))

@@ -125,10 +125,10 @@ class UnsignedWriter(FloatWriter):
         editor, source = self.editor, node.inputs[0]
         form = self.layout.form(original, "int8")
         assert form is not None
-        rounded, grid, levels = (
-            self.scales.weights(original, "int8", form),
-            self.scales.grid(source.name),
-            self._levels_of(source),
+        rounded, grid = self.scales.weights(original, "int8", form), self.scales.read_grid(original, 0)
+        pixels = self.scales.table.pixels(node.name)
+        levels = (
+            self._convert("QuantizeLinear", pixels.restore(editor, node), grid) if pixels else self._levels_of(source)
         )
         matrix, rank = rounded.levels, len(original.inputs[0].shape)
         groups, outputs, inputs = _padding(original) if "pad channels" in self.layout.rules.options else (0, 0, 0)
