@@ -12,6 +12,7 @@ from mpsearch.errors import BuildError, InputError
 from mpsearch.experiment import Target
 from mpsearch.report.summary import read_summary
 from mpsearch.report.text import deployable
+from mpsearch.targets.processor import lacks_vnni, processor_name
 from mpsearch.targets.runtimes import open_runtime
 from mpsearch.targets.tensorrt import device
 
@@ -25,13 +26,14 @@ class Model:
         settings = Target(threads=threads or os.cpu_count() or 1, plugins=tuple(summary["plugins"]))
         library = summary["runtime"]["library"].lower().replace("-", "_").replace(" ", "")
         path, built_by = folder / deployable(summary), "{library} {version} for {device}".format(**summary["runtime"])
+        cure = "Build it here with `mpsearch build plan.yaml`."
+        full_weights = not self._on_gpu and "int8" in summary["best"]["layers"] and not lacks_vnni(built_by)
+        if full_weights and lacks_vnni(processor_name()):
+            raise BuildError(f"{path}, built by {built_by}, would give wrong answers here, without VNNI. {cure}")
         try:
             self._engine = open_runtime(library, settings).load(path.read_bytes())
         except Exception as error:  # each runtime has types of its own
-            raise BuildError(
-                f"{path}, built by {built_by}, does not "
-                f"load here: {error} Build it here with `mpsearch build plan.yaml`."
-            ) from error
+            raise BuildError(f"{path}, built by {built_by}, does not load here: {error} {cure}") from error
         weakref.finalize(self, self._engine.close)
 
     def __call__(self, *arrays: Any, **named: Any) -> np.ndarray | dict[str, np.ndarray]:

@@ -51,7 +51,7 @@ def test_the_study_is_plain_optuna(finished):
     study = optuna.load_study(study_name=name, storage=url)
     assert study.metric_names == ["label-free mIoU loss", "latency (ms)"]
     assert study.trials[0].params.keys() == finished.best.plan.keys()
-    assert all(trial.values[0] <= 0.004 for trial in study.best_trials)
+    assert all(trial.values[0] <= 0.0015 for trial in study.best_trials)
 
 
 def test_with_masks_the_loss_is_the_difference_in_miou(small):
@@ -207,6 +207,20 @@ def test_a_metric_file_and_a_dynamic_range(small):
     assert loaded(np.zeros(shape["max"], "f")).shape == (2, 5, 256, 256)
     with pytest.raises(InputError, match="was built for"):
         loaded(np.zeros((3, 3, 64, 64), "f"))
+
+
+def test_a_model_made_with_vnni_is_refused_where_it_would_saturate(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpsearch.deploy.processor_name", lambda: "Old (avx2)")
+    folder = shutil.copytree(finished.folder, tmp_path / "run")
+
+    def load(made_on):
+        runtime = finished.summary["runtime"] | {"device": f"{made_on}, 1 thread"}
+        (folder / "summary.json").write_text(json.dumps(finished.summary | {"runtime": runtime}))
+        return mpsearch.load(folder)
+
+    assert load("Other (avx512f)")(np.zeros((1, 3, 128, 160), "f")).shape == (1, 5, 128, 160)
+    with pytest.raises(mpsearch.MpsearchError, match="without VNNI"):
+        load("New (avx512_vnni)")
 
 
 def test_an_imported_calibration_cache_sets_the_scales(small):

@@ -14,3 +14,8 @@ def processor_name() -> str:
     name = re.search(r"^(?:model name|CPU part)\s*: (.+)$", text, re.MULTILINE)
     feature = next((feature for feature in FEATURES if feature in text.split()), None)
     return (name[1] if name else platform.processor() or platform.machine()) + (f" ({feature})" if feature else "")
+
+
+def lacks_vnni(name: str) -> bool:
+    """On such an x86 processor, products of full 8-bit weights saturate."""
+    return "(avx2)" in name or "(avx512f)" in name
