@@ -10,15 +10,14 @@ import onnx
 from mpsearch.errors import BuildError, InputError
 from mpsearch.experiment import Input, Target
 from mpsearch.model.graph import SEARCHABLE
-from mpsearch.model.inputs import resolve_inputs
+from mpsearch.model.inputs import random_feed, resolve_inputs
 from mpsearch.model.source import load_source
 from mpsearch.targets import jobs
-from mpsearch.targets.base import Blueprint, Kernel
+from mpsearch.targets.base import Blueprint, Kernel, type_name
 from mpsearch.targets.choose import open_bench
 
 SIGNATURE = b"trt"  # a serialized engine starts with a letter and this
 CONVERTING = ("QuantizeLinear", "DequantizeLinear", "Cast")
-TYPE_NAMES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8e4m3fn": "fp8", "undefined": ""}
 
 
 def inspect(
@@ -55,7 +54,7 @@ def inspect(
                 str(error).replace("input.shape", "--shape").replace(", or min, opt and max", "")
             ) from None
         built = Blueprint(model.SerializeToString(), {entry.name: entry.shape for entry in inputs})
-        feed = {entry.name: np.random.default_rng(0).random(entry.shape.opt).astype(entry.dtype) for entry in inputs}
+        feed = random_feed(inputs)
     try:
         bench, _ = open_bench(Target.model_validate({"name": target or "auto"}))
     except InputError as error:
@@ -74,9 +73,7 @@ def _as_written(model: onnx.ModelProto) -> list[Kernel]:
     graph = onnx.shape_inference.infer_shapes(model).graph
     codes = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)}
     codes |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    types = {
-        name: TYPE_NAMES.get(word := onnx.TensorProto.DataType.Name(code).lower(), word) for name, code in codes.items()
-    }
+    types = {name: type_name(onnx.TensorProto.DataType.Name(code)) for name, code in codes.items()}
     constants = {tensor.name for tensor in graph.initializer}
     readers: dict[str, list[onnx.NodeProto]] = {}
     for node in graph.node:

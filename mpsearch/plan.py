@@ -10,6 +10,7 @@ from mpsearch.errors import InputError, suggest
 Precision = Literal["fp32", "fp16", "int8", "fp8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 EIGHT_BIT: tuple[Precision, ...] = ("int8", "fp8")
+UNIFORM = {precision: f"all {precision.upper()}" for precision in PRECISIONS}  # the purposes of those plans' trials
 
 
 class Plan(Mapping[str, Precision]):
@@ -32,6 +33,10 @@ class Plan(Mapping[str, Precision]):
 
     def __repr__(self) -> str:
         return f"Plan({describe(self.counts())})"
+
+    @property
+    def has_eight_bits(self) -> bool:
+        return not set(self._layers.values()).isdisjoint(EIGHT_BIT)
 
     def counts(self) -> dict[str, int]:
         return dict(Counter(self._layers.values()).most_common())

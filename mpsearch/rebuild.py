@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from mpsearch import yamlfile
@@ -15,7 +14,7 @@ from mpsearch.data.split import Split
 from mpsearch.errors import BuildError, InputError, suggest
 from mpsearch.experiment import Experiment
 from mpsearch.files import digest
-from mpsearch.model.inputs import resolve_inputs
+from mpsearch.model.inputs import random_feed, resolve_inputs
 from mpsearch.model.network import annotate
 from mpsearch.model.source import Source, load_source
 from mpsearch.plan import Plan, Precision, match
@@ -62,17 +61,14 @@ def rebuild(
     table = Table.parse(stored, home / TABLE)
     if digest(prepared, stored) != saved.prepared_sha256:
         raise InputError(
-            f"{plan_path} belongs to another run than the {PREPARED} and {TABLE} in {home}. Keep a run's files "
-            "together."
+            f"{plan_path} belongs to another run than the {PREPARED} and {TABLE} in {home}. "
+            "Keep a run's files together."
         )
     if (output / STUDY).exists() or output.resolve() == home.resolve():
         raise InputError(f"{output} holds a run, which a build would overwrite. Name another folder with --output.")
     summary = read_summary(home) if (home / SUMMARY).is_file() else {}
-    experiment, missing = _experiment(home, given, target or ("tensorrt" if gpu else saved.target), summary.get("loss"))
-    if gpu:  # TensorRT-RTX takes types from the graph alone
-        experiment = experiment.model_copy(
-            update={"target": experiment.target.model_copy(update={"precision_api": "graph"})}
-        )
+    target = target or ("tensorrt" if gpu else saved.target)
+    experiment, missing = _experiment(home, given, target, gpu, summary.get("loss"))
     source = _source(experiment, saved, prepared, summary.get("model", "model"))
 
     bench, why_target = open_bench(experiment.target, gpu)
@@ -83,15 +79,16 @@ def rebuild(
         model = onnx.load_from_string(prepared)
         network = annotate(model, resolve_inputs(model, experiment.input), task.feed if task else None)
         wanted = {**match(saved.layers, network.nodes, network.layers), **match(changes, network.nodes, network.layers)}
-        for name in network.layers.keys() - wanted.keys():
+        if left_out := [name for name in network.layers if name not in wanted]:
             raise InputError(
-                f"{plan_path} gives no precision for layer '{name}'. Add it, or a glob such as \"*\": fp32."
+                f"{plan_path} gives no precision for layer '{left_out[0]}'. Add it, or a glob such as \"*\": fp32."
             )
         plan = Plan({name: wanted[name] for name in network.layers})
         rules = find_rules(bench, network, set(plan.values()))
         if bench.info.target == saved.target:
-            for option in set(saved.options) - set(known := options_for(unsigned=rules.unsigned)):
-                raise InputError(f"{plan_path}: '{option}' is not an option. {suggest(option, known)}")
+            known = options_for(unsigned=rules.unsigned)
+            if unknown := [option for option in saved.options if option not in known]:
+                raise InputError(f"{plan_path}: '{unknown[0]}' is not an option. {suggest(unknown[0], known)}")
             rules = replace(rules, options=frozenset(saved.options))
         layout = Layout(
             Scales(network, table, experiment.calibration, unsigned=rules.unsigned), rules, wanted.keys() - plan.keys()
@@ -110,20 +107,13 @@ def rebuild(
             split = Split([], [index for index, image in enumerate(task.samples.digests) if image in held_out])
             judge = Judge.on(bench, task)
             judge.check_fp32(range(len(task.samples)))
-            outcome = verify(
-                judge,
-                [candidate],
-                (),
-                split=split,
-                budget=None,
-                fp16=rules.fp16,
-            )
+            outcome = verify(judge, [candidate], (), split=split, budget=None, fp16=rules.fp16)
             record = replace(record, outcome=outcome, task=task, split=split, budget=Budget.of(experiment, task.metric))
         export(folder, record, experiment, stored)
 
 
 def _experiment(
-    home: Path, given: Mapping[str, Any], target: str, loss_name: str | None
+    home: Path, given: Mapping[str, Any], target: str, gpu: str | None, loss_name: str | None
 ) -> tuple[Experiment, str | None]:
     """The run's experiment as it applies here, and why it cannot be scored, if it cannot."""
     settings, _ = yamlfile.read(home / "experiment.yaml")
@@ -138,7 +128,7 @@ def _experiment(
                 value.resolve() if isinstance(value, Path) else value
             )
     builder = settings.get("target", {}) | {"name": target}
-    if target != "tensorrt":
+    if target != "tensorrt" or gpu:  # ONNX Runtime and TensorRT-RTX take types from the graph alone
         builder.pop("precision_api", None)
 
     missing = None
@@ -164,8 +154,8 @@ def _source(experiment: Experiment, saved: PlanFile, prepared: bytes, name: str)
     source = load_source(model)
     if source.sha256 != saved.model_sha256:
         raise InputError(
-            f"The model {source.name} has changed since this plan was made, and its scales no longer fit. Run the "
-            "search again."
+            f"The model {source.name} has changed since this plan was made, and its scales no longer fit. "
+            "Run the search again."
         )
     return source
 
@@ -178,9 +168,6 @@ def _without_images(bench: Bench, candidate: Candidate) -> Checked:
             raise BuildError(f"{bench.info} could not build the plan: {error}") from None
         if not bench.info.can_run:
             return result
-        random = np.random.default_rng(0)
-        feed = {
-            entry.name: random.random(entry.shape.opt).astype(entry.dtype) for entry in candidate.layout.network.inputs
-        }
+        feed = random_feed(candidate.layout.network.inputs)
         kernels = engine.do(jobs.kernels, feed)
         return replace(result, kernels=kernels, latency=Latency.of(bench.time([engine], feed, FINAL_ROUNDS)[0]))

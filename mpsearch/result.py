@@ -96,8 +96,8 @@ class Result:
         from mpsearch.rebuild import rebuild
 
         lowered = {name: str(precision).lower() for name, precision in changes.items()}
-        for wrong in set(lowered.values()) - set(PRECISIONS):
-            raise InputError(f"'{wrong}' is not a precision. Use one of {', '.join(PRECISIONS)}.")
+        if wrong := set(lowered.values()) - set(PRECISIONS):
+            raise InputError(f"'{min(wrong)}' is not a precision. Use one of {', '.join(PRECISIONS)}.")
         given: dict[str, Any] = {}
         if own := self._experiment:
             given = {"model": own.model, "metric": own.metric, "images": own.data.images, "masks": own.data.masks}

@@ -49,7 +49,8 @@ def make_metric(
                 f"The model has several outputs. Say whose masks these are: data.masks: {{{outputs[0].name}: FOLDER}}."
             )
         given = {outputs[0].name: given}
-    for name in given.keys() - fp32.keys():
+    if unknown := given.keys() - fp32.keys():
+        name = min(unknown)
         raise InputError(f"data.masks names '{name}', which is not an output of the model. {suggest(name, fp32)}")
     tables, identity = {}, [images]
     for number, output in enumerate(outputs):
@@ -105,7 +106,6 @@ def check_reference(metric: Metric, tallies: np.ndarray) -> None:
             if both.sum() - chance <= MIN_KAPPA * (1 - chance):
                 raise InputError(
                     f"FP32 scores near chance against the masks of '{output.name}' (mIoU "
-                    f"{score.miou(counts[metrics.FP32_AGAINST_MASKS]):.3f}), so every plan would pass. {cure}, and "
-                    "that "
-                    "the masks number the classes as the model does (data.label_map)."
+                    f"{score.miou(counts[metrics.FP32_AGAINST_MASKS]):.3f}), so every plan would pass. {cure}, "
+                    "and that the masks number the classes as the model does (data.label_map)."
                 )

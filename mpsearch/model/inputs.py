@@ -129,6 +129,12 @@ def ends(inputs: Sequence[ModelInput]) -> dict[str, dict[str, Shape]]:
     return {end: shapes for end, shapes in at.items() if end == "opt" or shapes != at["opt"]}
 
 
+def random_feed(inputs: Sequence[ModelInput]) -> dict[str, np.ndarray]:
+    """For timing a model where there are no images."""
+    random = np.random.default_rng(0)
+    return {entry.name: random.random(entry.shape.opt).astype(entry.dtype) for entry in inputs}
+
+
 def resample(feed: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
     """A real batch stretched to other shapes, by nearest neighbour."""
     stretched = dict(feed)

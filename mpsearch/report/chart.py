@@ -4,7 +4,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from mpsearch.plan import describe
+from mpsearch.plan import UNIFORM, describe
 from mpsearch.report.summary import Summary
 
 BLUE, GREY, ORANGE, GREEN, RED = "#2563eb", "#9ca3af", "#d97706", "#15803d", "#b91c1c"
@@ -34,7 +34,7 @@ def front_chart(summary: Summary) -> go.Figure:
     add("front", front, mode="lines+markers", line={"color": BLUE, "shape": "hv", "width": 1.5})
     add("other trials", [t for t in trials if not (t["on_front"] or t["stopped_early"])], marker={"color": GREY})
     add("stopped early", [t for t in trials if t["stopped_early"]], marker={"color": GREY, "symbol": "x"})
-    uniform = [trial for trial in trials if trial["purpose"].startswith("all ")]
+    uniform = [trial for trial in trials if trial["purpose"] in UNIFORM.values()]
     add(
         "uniform plans",
         uniform,

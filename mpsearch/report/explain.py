@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpsearch.errors import first_few
-from mpsearch.plan import EIGHT_BIT, Plan, Precision
+from mpsearch.plan import EIGHT_BIT, UNIFORM, Plan, Precision
 from mpsearch.search.budget import Budget
 from mpsearch.search.predict import LatencyModel, Structure, fit_noise
-from mpsearch.search.sampler import uniform_purpose
-from mpsearch.search.trial import Trial, measured
+from mpsearch.search.trial import Measurement, Trial, measured
 
 NOISY = 0.3  # of the budget: above this, noise is the reason whatever the speed
 
@@ -85,40 +84,30 @@ def findings(
             "INT8 was not tried: "
             f"{layout.obstacle(next(iter(structure.space)), 'int8') or 'pins or `precisions` rule it out'}."
         )
-    by_purpose = {trial.purpose: trial for trial in trials}
-    base = next(
-        (
-            p
-            for p in ("fp16", "fp32")
-            if uniform_purpose(p) in by_purpose and by_purpose[uniform_purpose(p)].measurement
-        ),
-        None,
-    )
+    uniform = {p: trial for trial in trials for p, purpose in UNIFORM.items() if trial.purpose == purpose}
+    results = {p: trial.measurement for p, trial in uniform.items() if trial.measurement}
+    base: Precision = "fp16" if "fp16" in results else "fp32"
     for precision in EIGHT_BIT:
-        trial = by_purpose.get(uniform_purpose(precision))
-        if trial and trial.error:
-            found.append(f"The all-{precision.upper()} plan failed: {trial.error}")
-        low, high = trial and trial.measurement, base and by_purpose[uniform_purpose(base)].measurement
-        if not (low and high and base):
+        name = precision.upper()
+        if precision in uniform and uniform[precision].error:
+            found.append(f"The all-{name} plan failed: {uniform[precision].error}")
+        if not ((low := results.get(precision)) and (high := results.get(base))):
             continue
-        if low.latency.ms > high.latency.ms:
-            slower = {name: ms - high.profile.ms.get(name, 0) for name, ms in low.profile.ms.items()}
-            worst = sorted((name for name in slower if slower[name] > 0), key=lambda name: -slower[name])
+        if (excess := low.latency.ms / high.latency.ms - 1) > 0:
+            found.append(f"{name} everywhere is {excess:.0%} slower than {base.upper()} here. {_why_slower(low, high)}")
+        elif budget.used(low.loss) > 1 and not plan.has_eight_bits:
             found.append(
-                f"{precision.upper()} everywhere is {low.latency.ms / high.latency.ms - 1:.0%} slower than "
-                f"{base.upper()} here. "
-                f"Its conversions take {low.profile.conversions_ms:.3g} ms against {high.profile.conversions_ms:.3g} "
-                "ms, and "
-                f"{len(worst)} layers are slower by {sum(slower[name] for name in worst):.3g} ms in all"
-                + "".join(
-                    f"{', most of all' if n == 0 else ','} {name} (+{slower[name]:.2g} ms)"
-                    for n, name in enumerate(worst[:3])
-                )
-                + "."
-            )
-        elif budget.used(low.loss) > 1 and set(plan.values()).isdisjoint(EIGHT_BIT):
-            found.append(
-                f"{precision.upper()} everywhere is faster but loses {low.loss.value:.3g}, and no mix within the "
-                "budget was faster."
+                f"{name} everywhere is faster but loses {low.loss.value:.3g}, and no mix within the budget was faster."
             )
     return found
+
+
+def _why_slower(low: Measurement, high: Measurement) -> str:
+    extra = {name: ms - high.profile.ms.get(name, 0) for name, ms in low.profile.ms.items()}
+    slower = sorted((name for name in extra if extra[name] > 0), key=extra.__getitem__, reverse=True)
+    worst = ", ".join(f"{name} (+{extra[name]:.2g} ms)" for name in slower[:3])
+    return (
+        f"Its conversions take {low.profile.conversions_ms:.3g} ms against {high.profile.conversions_ms:.3g} ms, "
+        f"and {len(slower)} layers are slower by {sum(extra[name] for name in slower):.3g} ms in all"
+        + (f", most of all {worst}." if worst else ".")
+    )

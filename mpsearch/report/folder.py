@@ -103,8 +103,8 @@ def claim(path: Path) -> Iterator[RunFolder]:
     found = sorted(entry.name for entry in path.iterdir() if entry.name not in LITTER) if path.is_dir() else []
     if found and OWN not in found and not _has_our_summary(path):
         raise InputError(
-            f"The output folder {path} holds files that are not from mpsearch, such as {found[0]}. Name an empty or "
-            "new one."
+            f"The output folder {path} holds files that are not from mpsearch, such as {found[0]}. "
+            "Name an empty or new one."
         )
     if (path / SUMMARY).is_file():
         read_summary(path)  # refuses a newer format before anything is touched

@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from mpsearch import interrupts
 from mpsearch.errors import BuildError
 from mpsearch.experiment import Search
-from mpsearch.plan import Plan
+from mpsearch.plan import UNIFORM, Plan
 from mpsearch.search.budget import Budget
 from mpsearch.search.guide import Guide
 from mpsearch.search.judge import Judge
@@ -103,7 +103,7 @@ class Loop:
         release()
         start = time.monotonic()
         try:
-            finish = purpose.startswith("all ")  # the closing table shows the uniform plans
+            finish = purpose in UNIFORM.values()  # the closing table shows the uniform plans
             measurement = judge.measure(self.guide.layout, plan, self.guide.images, self.anchor_ms, self.budget, finish)
         except BuildError as error:
             trial.set_user_attr("error", str(error))

@@ -10,7 +10,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
 
 from mpsearch.errors import BuildError
-from mpsearch.plan import EIGHT_BIT, Plan
+from mpsearch.plan import UNIFORM, Plan
 from mpsearch.search.budget import Budget
 from mpsearch.search.guide import Guide
 from mpsearch.search.predict import LatencyModel, fit_noise
@@ -30,16 +30,10 @@ class Proposal:
     purpose: str
 
 
-def uniform_purpose(precision: str) -> str:
-    return f"all {precision.upper()}"
-
-
 def next_uniform(space: Space, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
     """Every sampler begins with the uniform plans."""
     seen = {trial.plan for trial in trials} | set(running)
-    return next(
-        (Proposal(plan, uniform_purpose(p)) for p, plan in uniform_plans(space).items() if plan not in seen), None
-    )
+    return next((Proposal(plan, UNIFORM[p]) for p, plan in uniform_plans(space).items() if plan not in seen), None)
 
 
 class GuidedSampler(optuna.samplers.BaseSampler):
@@ -93,11 +87,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             if plan in settled and settled[plan].passes(budget):
                 break
             aim *= 0.95 if plan in settled else 1
-        if (
-            best
-            and set(best[0].plan.values()).isdisjoint(EIGHT_BIT)
-            and not any(m.latency.ms < best[1].latency.ms for _, m in known)
-        ):
+        if best and best[0] is known[0][0] and not best[0].plan.has_eight_bits:
             return None  # 8 bits do not pay here, so there is no front to draw
         for share in FRONT:
             label = f"{share:.0%} of {budget.loss:g}"

@@ -68,8 +68,8 @@ def storage_errors() -> Iterator[None]:
             raise
         said = " ".join(str(cause.orig).split())[:300]
         raise MpsearchError(
-            f"The study's database failed: {said}. Is the disk full, or the server down? Finished trials are kept; run "
-            "again to resume."
+            f"The study's database failed: {said}. Is the disk full, or the server down? "
+            "Finished trials are kept; run again to resume."
         ) from None
 
 
@@ -147,9 +147,8 @@ class Study:
         if differing := [key for key in identity if theirs.get(key) != identity[key]]:
             detail = f" It has {theirs.get('runtime')}, and this is {identity['runtime']}." * ("runtime" in differing)
             raise InputError(
-                f"The study '{self.name}' was measured with other {' and '.join(differing)}, so this run cannot join "
-                "it."
-                f"{detail} Match them, or name a new study with `study:`."
+                f"The study '{self.name}' was measured with other {' and '.join(differing)}, "
+                f"so this run cannot join it.{detail} Match them, or name a new study with `study:`."
             )
 
     def once(self, name: str, make: Callable[[], bytes]) -> bytes:
@@ -186,9 +185,9 @@ class Study:
         if self.optuna.user_attrs.get("budget") != wanted:
             # Optuna has no call that changes a finished trial.
             update = sql.text(
-                "UPDATE trial_system_attributes SET value_json = :value WHERE key = :key AND trial_id IN (SELECT "
-                "trial_id "
-                "FROM trials JOIN studies USING (study_id) WHERE study_name = :study AND number = :number)"
+                "UPDATE trial_system_attributes SET value_json = :value WHERE key = :key AND trial_id IN ("
+                "SELECT trial_id FROM trials JOIN studies USING (study_id) "
+                "WHERE study_name = :study AND number = :number)"
             )
             rows = [
                 {

@@ -12,7 +12,7 @@ from mpsearch.data.split import Split
 from mpsearch.errors import BuildError, InputError
 from mpsearch.model.inputs import batch_size, ends, resample
 from mpsearch.model.prepare import relative_error, run_fp32
-from mpsearch.plan import EIGHT_BIT, Plan, Precision
+from mpsearch.plan import Plan, Precision
 from mpsearch.quantize.placement import Layout
 from mpsearch.search.budget import Budget
 from mpsearch.search.judge import Judge
@@ -24,6 +24,7 @@ from mpsearch.targets.blueprint import plain
 
 FINAL_ROUNDS = 11
 SHORT_LIST = 3
+NEAR_TIE = 1.05  # a trial is timed too briefly to tell plans this close apart
 MIN_GAIN = 0.01  # over a plain build, below which the plain one is taken
 WORST_IMAGES = 4
 
@@ -60,22 +61,20 @@ class Outcome:
 
 
 def short_list(trials: Sequence[Trial], layout: Layout, budget: Budget) -> list[Candidate]:
-    """The fastest plan within the budget, then ones that are clearly safer, and last the fastest without 8 bits."""
-    chosen: list[Trial] = []
+    """The fastest plan within the budget and any that may be as fast, then ones that are clearly safer, and last the
+    fastest without 8 bits."""
+    passing = [(trial, m.latency.ms, budget.used(m.loss)) for trial, m in measured(trials) if trial.passes(budget)]
+    chosen = [trial for trial, ms, _ in passing[:SHORT_LIST] if ms <= NEAR_TIE * passing[0][1]]
+    safer: list[Trial] = []
     ceiling = np.inf
-    passing = [
-        (trial, budget.used(measurement.loss)) for trial, measurement in measured(trials) if trial.passes(budget)
-    ]
-    for trial, used in passing:
-        if used < ceiling and len(chosen) < SHORT_LIST:
-            chosen.append(trial)
+    for trial, _, used in passing:
+        if used < ceiling and len(safer) < SHORT_LIST:
+            safer.append(trial)
             ceiling = used - 0.08
-    floats = [trial for trial, _ in passing if set(trial.plan.values()).isdisjoint(EIGHT_BIT)]
-    last = floats[:1] or [trial for trial, _ in sorted(passing, key=lambda pair: pair[1])[:1]]
-    chosen = [trial for trial in chosen if trial not in floats] + [
-        trial for trial in last if trial in floats or trial not in chosen
-    ]
-    return [Candidate(f"trial {trial.number}", layout, trial.plan, trial.number) for trial in chosen]
+    floats = [trial for trial, *_ in passing if not trial.plan.has_eight_bits]
+    last = floats[:1] or [trial for trial, *_ in sorted(passing, key=lambda row: row[2])[:1]]
+    listed = {trial.number: trial for trial in (*(t for t in chosen + safer if t not in floats), *last)}
+    return [Candidate(f"trial {trial.number}", layout, trial.plan, trial.number) for trial in listed.values()]
 
 
 def verify(

@@ -10,6 +10,8 @@ import numpy as np
 from mpsearch.experiment import ShapeRange
 from mpsearch.plan import EIGHT_BIT, Precision
 
+TYPE_NAMES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8e4m3fn": "fp8", "undefined": ""}
+
 
 @dataclass(frozen=True)
 class LayerSettings:
@@ -39,6 +41,10 @@ class RuntimeInfo:
 
     def __str__(self) -> str:
         return f"{self.library} {self.version} on {self.device}"
+
+
+def type_name(onnx_name: str) -> str:
+    return TYPE_NAMES.get(onnx_name.lower(), onnx_name.lower())
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,8 @@ def open_bench(settings: Target, gpu: str | None = None) -> tuple[Bench, str]:
     if settings.name == "tensorrt":
         cure = "Set target: onnxruntime to use the CPU" if obstacles else f"{INSTALL}, or set target: onnxruntime"
         raise InputError(f"The target is tensorrt, which cannot be used here: {why}. {cure}.")
-    return Bench(
-        "onnxruntime", settings
-    ), "as asked" if settings.name == "onnxruntime" else f"since TensorRT cannot run here: {why}"
+    reason = "as asked" if settings.name == "onnxruntime" else f"since TensorRT cannot run here: {why}"
+    return Bench("onnxruntime", settings), reason
 
 
 def more_benches(first: Bench, workers: int) -> list[Bench]:
@@ -71,7 +70,7 @@ def more_benches(first: Bench, workers: int) -> list[Bench]:
     for bench in benches:
         if bench.info != first.info:
             raise InputError(
-                f"The GPUs differ ({first.info.device}, {bench.info.device}). Pick alike ones with "
-                "CUDA_VISIBLE_DEVICES."
+                f"The GPUs differ ({first.info.device}, {bench.info.device}). "
+                "Pick alike ones with CUDA_VISIBLE_DEVICES."
             )
     return benches

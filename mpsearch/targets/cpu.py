@@ -18,11 +18,10 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 from mpsearch.experiment import Target
 from mpsearch.model.graph import SEARCHABLE
 from mpsearch.model.session import CORES, session
-from mpsearch.targets.base import Blueprint, Kernel, RuntimeInfo
+from mpsearch.targets.base import Blueprint, Kernel, RuntimeInfo, type_name
 from mpsearch.targets.processor import processor_name
 
 CONVERSIONS = frozenset({"QuantizeLinear", "DequantizeLinear", "ReorderInput", "ReorderOutput"})
-TYPE_NAMES = {"float": "fp32", "float16": "fp16", "Float8E4M3FN": "fp8"}
 
 
 class OnnxRuntime:
@@ -125,4 +124,4 @@ def _read_profile(events: list[dict[str, Any]], graph: onnx.GraphProto) -> list[
 
 
 def _types(tensors: list[dict[str, Any]]) -> tuple[str, ...]:
-    return tuple(TYPE_NAMES.get(name, name) for tensor in tensors for name in tensor)
+    return tuple(type_name(name) for tensor in tensors for name in tensor)

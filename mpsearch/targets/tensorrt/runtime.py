@@ -71,9 +71,8 @@ class TensorRT:
 
             capability = [divmod(int(self._gpu[2:]), 10)] if self._gpu else None
             config = CreateConfigRTX(use_gpu=not self._gpu, compute_capabilities=capability, **options)(*parsed[:2])
-            config.clear_flag(
-                self.trt.BuilderFlag.TF32
-            )  # as Polygraphy does on TensorRT, though RTX 1.6 uses TF32 anyway
+            # As Polygraphy does on TensorRT, though RTX 1.6 uses TF32 anyway.
+            config.clear_flag(self.trt.BuilderFlag.TF32)
             return config
         if blueprint.layer_settings:
             options |= layer_api.builder_options(blueprint.layer_settings)
