@@ -50,6 +50,13 @@ def _argmax_by_planes(editor: Editor, node: gs.Node, original: gs.Node) -> None:
     editor.op(name, "Cast", labels, into=editor.remove(node), to=onnx.TensorProto.INT64)
 
 
+def _global_pool_as_window(editor: Editor, node: gs.Node, original: gs.Node) -> None:
+    """TensorRT transposes the feature map for a global mean, but pools a window where it lies."""
+    window = list(original.inputs[0].shape or ())[2:]
+    if len(window) == 2 and None not in window:
+        node.op, node.attrs = "AveragePool", {"kernel_shape": window}
+
+
 def _unfused_layer_norm(editor: Editor, node: gs.Node, original: gs.Node) -> None:
     """An Add would fuse into SkipLayerNormalization, which is slower than the two apart."""
     if original.outputs[0].dtype == np.float32 and any(
@@ -63,5 +70,6 @@ REPLACEMENTS: dict[str, tuple[str, Callable[[Editor, gs.Node, gs.Node], None]]] 
     "PRelu": ("prelu by max", _prelu_by_max),
     "Softmax": ("softmax by planes", _softmax_by_planes),
     "ArgMax": ("argmax by planes", _argmax_by_planes),
+    "GlobalAveragePool": ("global pool as window", _global_pool_as_window),
     "Add": ("unfused layer norm", _unfused_layer_norm),
 }

@@ -58,8 +58,16 @@ CPU_OPTIONS = {f"int8 {op}": op for op in FOLLOWING} | {
     "inner resize by matmul": "Resize",
     "unfused layer norm": "LayerNormalization",
 }
-GPU_OPTIONS = {"int8 Add": "Add", "argmax by planes": "ArgMax", "output resize by matmul": "Resize"}
-OFF_BY_DEFAULT = {True: {"int8 Softmax", "inner resize by matmul"}, False: {"output resize by matmul"}}
+GPU_OPTIONS = {
+    "int8 Add": "Add",
+    "argmax by planes": "ArgMax",
+    "global pool as window": "GlobalAveragePool",
+    "output resize by matmul": "Resize",
+}
+OFF_BY_DEFAULT = {
+    True: {"int8 Softmax", "inner resize by matmul"},
+    False: {"global pool as window", "output resize by matmul"},
+}
 
 
 def options_for(*, unsigned: bool) -> dict[str, str]:

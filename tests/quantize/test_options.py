@@ -16,7 +16,7 @@ def written(model, rules, option, **more):
     layout, feed = laid_out(model, replace(rules, options=frozenset({option})), **more)
     result = write(layout, everywhere(layout, "fp32"))
     onnx.checker.check_model(result, full_check=True)
-    assert len(result.graph.node) > len(layout.network.nodes)
+    assert [node.op_type for node in result.graph.node] != [node.op for node in layout.network.graph.nodes]
     return result, feed
 
 
@@ -26,6 +26,12 @@ def test_argmax_by_planes_breaks_ties_as_argmax_does(attributes):
     model = parse("(float[2,3,8,8] x) => (int64 y)", body, w=(5, 3, 1, 1))
     result, feed = written(model, GPU, "argmax by planes")
     np.testing.assert_array_equal(execute(result, feed)[0], execute(model, feed)[0], strict=True)
+
+
+def test_global_pooling_as_a_window_gives_the_same_means():
+    model = parse("(float[2,3,7,9] x) => (float y)", "c = Conv(x, w) y = GlobalAveragePool(c)", w=(5, 3, 1, 1))
+    result, feed = written(model, GPU, "global pool as window")
+    assert relative_error(execute(result, feed)[0], execute(model, feed)[0]) < 1e-5
 
 
 @pytest.mark.parametrize("mode", ["half_pixel", "align_corners", "asymmetric"])
