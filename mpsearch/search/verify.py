@@ -12,7 +12,7 @@ from mpsearch.data.split import Split
 from mpsearch.errors import BuildError, InputError
 from mpsearch.model.inputs import batch_size, ends, resample
 from mpsearch.model.prepare import relative_error, run_fp32
-from mpsearch.plan import Plan, Precision
+from mpsearch.plan import UNIFORM, Plan, Precision
 from mpsearch.quantize.placement import Layout
 from mpsearch.search.budget import Budget
 from mpsearch.search.judge import Judge
@@ -71,7 +71,9 @@ def short_list(trials: Sequence[Trial], layout: Layout, budget: Budget) -> list[
         if used < ceiling and len(safer) < SHORT_LIST:
             safer.append(trial)
             ceiling = used - 0.08
-    floats = [trial for trial, *_ in passing if not trial.plan.has_eight_bits]
+    # Among floats, a layer is not moved to FP32 for a gain that may be noise.
+    ranked = sorted(passing, key=lambda row: row[1] * (1 - 2 * MIN_GAIN * (row[0].purpose in UNIFORM.values())))
+    floats = [trial for trial, *_ in ranked if not trial.plan.has_eight_bits]
     last = floats[:1] or [trial for trial, *_ in sorted(passing, key=lambda row: row[2])[:1]]
     listed = {trial.number: trial for trial in (*(t for t in chosen + safer if t not in floats), *last)}
     return [Candidate(f"trial {trial.number}", layout, trial.plan, trial.number) for trial in listed.values()]

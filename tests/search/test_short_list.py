@@ -9,13 +9,19 @@ from mpsearch.targets.attribution import Profile
 from mpsearch.targets.bench import Latency
 
 
-def trial(number, ms, loss, precision="int8"):
+def trial(number, ms, loss, precision="int8", purpose=""):
     measurement = Measurement(Latency(ms, ms, ms), Loss(loss, loss, loss, 0, 100), Profile({}, {}, 0))
-    return Trial(number, Plan({"layer": precision}), "", measurement, None)
+    return Trial(number, Plan({"layer": precision}), purpose, measurement, None)
 
 
 @pytest.mark.parametrize(("rival_ms", "expected"), [(10.3, [1, 2, 3, 5]), (11, [1, 3, 5])])
 def test_a_plan_that_is_no_safer_is_listed_only_if_it_may_be_as_fast(rival_ms, expected):
     rows = [(9, 1.2), (10, 0.9), (rival_ms, 0.95), (12, 0.5), (13, 0.5), (30, 0, "fp32")]
     trials = [trial(number, *row) for number, row in enumerate(rows)]
+    assert [candidate.trial for candidate in short_list(trials, None, Budget(1))] == expected
+
+
+@pytest.mark.parametrize(("mix_ms", "expected"), [(9.95, [0]), (9.5, [1])])
+def test_a_mix_of_floats_has_to_beat_the_uniform_plan_clearly(mix_ms, expected):
+    trials = [trial(0, 10, 0.1, "fp16", "all FP16"), trial(1, mix_ms, 0.1, "fp16")]
     assert [candidate.trial for candidate in short_list(trials, None, Budget(1))] == expected
