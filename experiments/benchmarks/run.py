@@ -11,6 +11,7 @@ import common
 ON_CPU = {
     "peers": "compare.main",
     "ablation": "ablation.main",
+    "stopping": "stopping.main",
     "samplers": "samplers.main",
     "budget": "budget.main",
     "scale": "scale.main",
