@@ -25,6 +25,8 @@ def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed)
     changed = False
     for rule in (
         _same_size_resize,
+        _empty_mask,
+        _softmax_guard,
         _hard_swish,
         _fold_affine,
         _tokens_last,
@@ -55,6 +57,30 @@ def _same_size_resize(editor: Editor, node: gs.Node) -> bool:
     if cropping or shape is None or None in shape[1:] or shape != node.outputs[0].shape:
         return False
     editor.redirect(editor.remove(node), source)
+    return True
+
+
+def _empty_mask(editor: Editor, node: gs.Node) -> bool:
+    """PyTorch exports attention without a mask as attention with a mask of zeros."""
+    if node.op != "Add" or node.outputs[0].name in editor.exposed:
+        return False
+    x, mask = _with_constant(node)
+    if mask is None or mask.any() or x.shape is None or x.shape != node.outputs[0].shape:
+        return False
+    editor.redirect(editor.remove(node), x)
+    return True
+
+
+def _softmax_guard(editor: Editor, node: gs.Node) -> bool:
+    """It also replaces the NaN of a row that is all masked, and without a mask there is none."""
+    test = editor.private_producer(node.inputs[0], "IsNaN") if node.op == "Where" else None
+    if test is None or test.inputs[0] is not node.inputs[2] or node.outputs[0].name in editor.exposed:
+        return False
+    shares = node.inputs[2]
+    softmax = producer(shares)
+    if not (softmax and softmax.op == "Softmax" and editor.private_producer(softmax.inputs[0], "MatMul")):
+        return False
+    editor.redirect(editor.remove(node), shares)
     return True
 
 

@@ -5,6 +5,7 @@ from mpsearch.model.prepare import relative_error
 from tests.support import CPU, execute, laid_out, parse
 
 TWICE = np.float32([1, 1, 2, 2])
+ATTENTION = "a = MatMul(x, x) m = Add(a, mask) s = Softmax(m) n = IsNaN(s) g = Where(n, zero, s) y = MatMul(g, x)"
 NUMBERS = {"zero": np.float32(0), "three": np.float32(3), "six": np.float32(6)}
 
 
@@ -24,6 +25,12 @@ NUMBERS = {"zero": np.float32(0), "three": np.float32(3), "six": np.float32(6)}
             "a = Conv<strides=[2,2]>(x, w) u = Resize(a, , , z) c = Concat<axis=1>(u, x) y = Conv(c, v)",
             {"w": (64, 8, 2, 2), "v": (16, 72, 1, 1), "z": np.array([1, 64, 8, 8])},
             ["Add", "Conv", "Conv", "Resize"],
+        ),
+        (ATTENTION, {"mask": np.zeros((8, 8), "f"), "zero": np.float32(0)}, ["MatMul", "MatMul", "Softmax"]),
+        (
+            ATTENTION,
+            {"mask": np.where(np.tri(8, k=-1), 0, -np.inf).astype("f"), "zero": np.float32(0)},
+            ["Add", "IsNaN", "MatMul", "MatMul", "Softmax", "Where"],
         ),
     ],
 )
