@@ -13,7 +13,7 @@ from mpsearch.model import weights
 from mpsearch.model.network import Network
 from mpsearch.model.prequantized import KnownScales
 from mpsearch.quantize import rounding, statistics
-from mpsearch.quantize.equalize import candidates, choose_gains, equalize
+from mpsearch.quantize.equalize import candidates, choose_gains, choose_token_gains, equalize, token_candidates
 from mpsearch.quantize.pixels import Pixels, may_read_pixels
 from mpsearch.quantize.table import Table
 
@@ -57,8 +57,11 @@ def calibrate(
     table = Table()
     free = not (known.ranges or known.weights)  # the user's scales are for the tensors as they are
     if settings.equalize and free:
-        peaks = statistics.channel_peaks(network, candidates(network), samples, spread(indices, PEAK_IMAGES))
-        table.gains.update(choose_gains(network, peaks))
+        maps, tokens = candidates(network), token_candidates(network)
+        axes = dict.fromkeys(maps, 1) | dict.fromkeys(tokens, -1)
+        peaks = statistics.channel_peaks(network, axes, samples, spread(indices, PEAK_IMAGES))
+        table.gains.update(choose_gains(network, {name: peak for name, peak in peaks.items() if name in maps}))
+        table.gains.update(choose_token_gains({name: peak for name, peak in peaks.items() if name in tokens}))
         network = equalize(network, table.gains)
     found = statistics.gather(network, samples, indices)
     table.extremes.update(found.extremes)

@@ -1,7 +1,7 @@
 """Evens out the ranges of a tensor's channels, which share one 8-bit scale.
 
 A convolution's output channel can be multiplied by a gain if every convolution that reads it divides by the same.
-The function is unchanged, and nothing is added at inference.
+So can a LayerNormalization's, before MatMul layers. The function is unchanged, and nothing is added at inference.
 """
 
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from mpsearch.model.graph import activations, constant, producer
 from mpsearch.model.network import Network
 
 STRENGTH = 0.75  # below 1, since a channel's range on a few images is only an estimate
+TOKEN_STRENGTH = 0.5  # as in SmoothQuant (Xiao et al., 2023): the weights take on half of the unevenness
 MAX_GAIN = 32
 FP16_MAX = 65504
 # f(gain * x) == gain * f(x), channel by channel.
@@ -62,6 +63,26 @@ def candidates(network: Network) -> set[str]:
             if _is_convolution(node) or (carriers and all(tensor.name in names for tensor in carriers)):
                 names.add(node.outputs[0].name)
     return names
+
+
+def token_candidates(network: Network) -> set[str]:
+    """The outputs of LayerNormalization that only MatMul layers read. Their channels are last."""
+    return {
+        tokens.name
+        for node in network.graph.nodes
+        if node.op == "LayerNormalization" and node.attrs.get("axis", -1) == -1
+        if all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
+        if (tokens := node.outputs[0]).name not in network.view.exposed
+        if all(weights.kind(reader) == "matmul" for reader in tokens.outputs)
+    }
+
+
+def choose_token_gains(peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {
+        name: np.maximum(peak / peak.max(), MAX_GAIN ** (-1 / TOKEN_STRENGTH)) ** -TOKEN_STRENGTH
+        for name, peak in peaks.items()
+        if 0 < peak.max() < np.inf
+    }
 
 
 def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -115,9 +136,11 @@ def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str,
 
 def equalize(network: Network, gains: Mapping[str, np.ndarray]) -> Network:
     editor = network.edit()
-    for node in filter(_is_convolution, editor.graph.nodes):
-        before, after = gains.get(node.inputs[0].name), gains.get(node.outputs[0].name)
-        if before is not None or after is not None:
+    for node in editor.graph.nodes:
+        before, after = (gains.get(tensors[0].name) if tensors else None for tensors in (node.inputs, node.outputs))
+        if node.op == "LayerNormalization" and after is not None:
+            node.inputs = [node.inputs[0], *(editor.constant(node.name, t.values * after) for t in node.inputs[1:])]
+        elif weights.has_weights(node) and (before is not None or after is not None):
             matrix, bias = weights.matrix(node), weights.bias(node)
             if before is not None:
                 matrix = matrix / before.reshape(len(matrix), 1, -1, 1)

@@ -4,7 +4,7 @@ Tensors are reduced inside the graph, so memory does not grow with the number of
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -95,21 +95,21 @@ def _stream(
 
 
 def channel_peaks(
-    network: Network, names: Collection[str], samples: Samples, indices: Sequence[int]
+    network: Network, channel_axes: Mapping[str, int], samples: Samples, indices: Sequence[int]
 ) -> dict[str, np.ndarray]:
-    """The largest magnitude in each channel of these feature maps."""
+    """The largest magnitude in each channel of these tensors."""
     editor = network.edit()
     wanted: dict[object, gs.Variable] = {}
     for tensor in _float_tensors(editor, network):
-        if tensor.name in names:
-            axes = ints(*range(2, len(tensor.shape)))
+        if tensor.name in channel_axes:
+            axes = np.delete(np.arange(len(tensor.shape)), channel_axes[tensor.name])
             wanted |= {
                 (tensor.name, op): editor.op("peak", op, tensor, axes, keepdims=0) for op in ("ReduceMin", "ReduceMax")
             }
     peaks: dict[str, np.ndarray] = {}
     for found in _stream(editor, wanted, samples, indices) if wanted else ():
         for (name, _), values in found.items():
-            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(values).max(0))
+            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(values))
     return peaks
 
 

@@ -85,6 +85,19 @@ def test_equalizing_rescues_uneven_channels():
     assert errors[0] < errors[1] / 3
 
 
+def test_equalizing_rescues_tokens_with_an_outlying_channel():
+    scale, random = np.float32([100] + [1] * 31), np.random.default_rng(0)
+    numbers = {"g": scale, "b": scale / 3, "w": (random.normal(size=(32, 8)) / scale[:, None]).astype("f")}
+    model = parse("(float[1,64,32] x) => (float y)", "n = LayerNormalization(x, g, b) y = MatMul(n, w)", **numbers)
+    errors = {}
+    for equalize, precision in ((True, "fp32"), (True, "int8"), (False, "int8")):
+        layout, feed = laid_out(model, CPU, settings=Calibration(equalize=equalize))
+        (found,) = execute(write(layout, everywhere(layout, precision)), feed)
+        errors[equalize, precision] = relative_error(found, execute(model, feed)[0])
+    assert errors[True, "fp32"] < 1e-5
+    assert errors[True, "int8"] < errors[False, "int8"] / 3
+
+
 def test_only_layers_that_overflow_are_kept_from_fp16():
     random = np.random.default_rng(0)
     big, small = ((random.normal(size=(8, 8, 1, 1)) * scale).astype("f") for scale in (1e4, 1e-4))
