@@ -2,14 +2,14 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
+import highspy  # SciPy's copy of HiGHS prints debugging lines that cannot be turned off
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp
-from scipy.sparse import coo_matrix
+from scipy.sparse import csr_matrix
 
 from mpsearch.plan import EIGHT_BIT, Plan
 from mpsearch.search.predict import LatencyModel, Structure, Term
 
-SECONDS = 2
+SECONDS = 2.0
 Sum = list[tuple[Hashable, float]]  # variables with their coefficients
 
 
@@ -33,15 +33,20 @@ class _Program:
         values, rows, columns = zip(
             *((f, r, column[v]) for r, (terms, *_) in enumerate(self.rows) for v, f in terms), strict=True
         )
-        matrix = coo_matrix((values, (rows, columns)), (len(self.rows), len(names)))
-        result = milp(
-            [self.costs.get(name, 0) for name in names],
-            integrality=[name in whole for name in names],
-            bounds=Bounds(0, 1),
-            constraints=LinearConstraint(matrix, [row[1] for row in self.rows], [row[2] for row in self.rows]),
-            options={"time_limit": SECONDS, "mip_rel_gap": 2e-3},
-        )
-        return None if result.x is None else {name for name, value in zip(names, result.x, strict=True) if value > 0.5}
+        matrix, count = csr_matrix((values, (rows, columns)), (len(self.rows), len(names)), dtype=float), len(names)
+        lows, highs = np.array([bounds for _, *bounds in self.rows], float).T.copy()
+        solver, every = highspy.Highs(), np.arange(count, dtype=np.int32)
+        solver.setOptionValue("output_flag", False)
+        solver.setOptionValue("time_limit", SECONDS)
+        solver.setOptionValue("mip_rel_gap", 2e-3)
+        solver.addVars(count, np.zeros(count), np.ones(count))
+        solver.changeColsCost(count, every, np.array([self.costs.get(name, 0) for name in names], float))
+        solver.changeColsIntegrality(count, every, np.array([name in whole for name in names], np.uint8))
+        solver.addRows(len(self.rows), lows, highs, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
+        solver.run()
+        if solver.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
+            return None
+        return {name for name, value in zip(names, solver.getSolution().col_value, strict=True) if value > 0.5}
 
 
 def solve(
