@@ -49,39 +49,43 @@ def _with_constant(node: gs.Node) -> tuple[gs.Tensor, np.ndarray | None]:
     return node.inputs[swap], constant(node, 1 - swap)
 
 
-def _same_size_resize(editor: Editor, node: gs.Node) -> bool:
-    if node.op != "Resize" or node.outputs[0].name in editor.exposed or len(node.inputs) < 4:
-        return False
-    source, shape = node.inputs[0], node.inputs[0].shape
-    cropping = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if cropping or shape is None or None in shape[1:] or shape != node.outputs[0].shape:
+def _bypass(editor: Editor, node: gs.Node, source: gs.Tensor) -> bool:
+    """Drops a node that only hands `source` on, unless its output is known outside by name."""
+    if node.outputs[0].name in editor.exposed:
         return False
     editor.redirect(editor.remove(node), source)
     return True
 
 
+def _same_size_resize(editor: Editor, node: gs.Node) -> bool:
+    if node.op != "Resize" or len(node.inputs) < 4:
+        return False
+    source, shape = node.inputs[0], node.inputs[0].shape
+    cropping = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if cropping or shape is None or None in shape[1:] or shape != node.outputs[0].shape:
+        return False
+    return _bypass(editor, node, source)
+
+
 def _empty_mask(editor: Editor, node: gs.Node) -> bool:
     """PyTorch exports attention without a mask as attention with a mask of zeros."""
-    if node.op != "Add" or node.outputs[0].name in editor.exposed:
+    if node.op != "Add":
         return False
     x, mask = _with_constant(node)
     if mask is None or mask.any() or x.shape is None or x.shape != node.outputs[0].shape:
         return False
-    editor.redirect(editor.remove(node), x)
-    return True
+    return _bypass(editor, node, x)
 
 
 def _softmax_guard(editor: Editor, node: gs.Node) -> bool:
-    """It also replaces the NaN of a row that is all masked, and without a mask there is none."""
+    """PyTorch replaces the NaN of an attention row that is all masked, and without a mask there is none."""
     test = editor.private_producer(node.inputs[0], "IsNaN") if node.op == "Where" else None
-    if test is None or test.inputs[0] is not node.inputs[2] or node.outputs[0].name in editor.exposed:
+    if test is None or test.inputs[0] is not node.inputs[2]:
         return False
-    shares = node.inputs[2]
-    softmax = producer(shares)
+    softmax = producer(node.inputs[2])
     if not (softmax and softmax.op == "Softmax" and editor.private_producer(softmax.inputs[0], "MatMul")):
         return False
-    editor.redirect(editor.remove(node), shares)
-    return True
+    return _bypass(editor, node, node.inputs[2])
 
 
 def _hard_swish(editor: Editor, node: gs.Node) -> bool:

@@ -161,5 +161,6 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
                     found.moments.setdefault((name, what), Moments(paired)).add(array)
     for part in (found.extremes, found.counts):
         for name, origin in reversed(same.items()):
-            part.update({name: part[origin]} if origin in part else {})
+            if origin in part:
+                part[name] = part[origin]
     return found

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mpsearch.errors import first_few
-from mpsearch.plan import describe
+from mpsearch.plan import UNIFORM, describe
 from mpsearch.report.summary import Summary
 
 
@@ -51,7 +51,8 @@ def table(summary: Summary) -> list[list[str]]:
     trials = {trial["purpose"]: trial for trial in summary["trials"]}
     rows = {"FP32": summary["baseline"], "FP16": summary["fp16"]}
     if trials:
-        rows |= {"all INT8": trials.get("all INT8")} | ({"all FP8": trials["all FP8"]} if "all FP8" in trials else {})
+        int8, fp8 = UNIFORM["int8"], UNIFORM["fp8"]
+        rows |= {int8: trials.get(int8)} | ({fp8: trials[fp8]} if fp8 in trials else {})
     lines = [["Plan", "Latency", "Speed-up over FP32", summary["loss"] or "Loss", "Layers"]]
     fp32 = summary["baseline"]["latency_ms"]
     for name, row in (rows | {"best" if trials else "this plan": summary["best"]}).items():

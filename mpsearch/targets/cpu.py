@@ -90,7 +90,8 @@ def _read_profile(events: list[dict[str, Any]], graph: onnx.GraphProto) -> list[
     known = makers | {node.name: node for node in graph.node}
     kernels: list[Kernel] = []
     position: dict[str, int] = {}
-    for name, (first, *later) in runs.items():
+    for name, repeats in runs.items():
+        first = repeats[0]
         op = first["args"]["op_name"]
         # A fused kernel is named after one of its nodes or tensors, with something appended.
         stems = [name, *(name[: cut.start()] for cut in reversed(list(re.finditer("[_/]", name))))]
@@ -111,7 +112,7 @@ def _read_profile(events: list[dict[str, Any]], graph: onnx.GraphProto) -> list[
                 (("int8",) if "int8" in inputs[0] else inputs[:1]) if weighted and inputs else (),
                 outputs,
                 conversion,
-                min(event["dur"] for event in (first, *later)) / 1000,
+                min(event["dur"] for event in repeats) / 1000,
             )
         )
         position |= dict.fromkeys(kernels[-1].sources, len(kernels) - 1)
