@@ -1,6 +1,7 @@
 """What the benchmarks share: running mpsearch cold, and publishing figures."""
 
 import json
+import os
 import platform
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from mpsearch.model.session import CORES
 from mpsearch.targets.processor import processor_name
 
 PUBLISHED = Path(__file__).parents[2] / "results" / "benchmarks"
+MPSEARCH = (sys.executable, "-m", "mpsearch")
 WORK = PUBLISHED / "work"
 DEMO = Path(__file__).parents[2] / "mpsearch" / "demo" / "model.onnx"
 
@@ -35,6 +37,15 @@ def camvid(name: str, *, masks: bool, batch: int = 1, **more: Any) -> dict[str, 
         "max_miou_loss": 0.01 if masks else 0.03,
         "target": "onnxruntime",
     } | more
+
+
+def backbone(name: str, images: Path) -> dict[str, Any]:
+    """The experiment for a model of backbones.py, which is made if it is not there yet."""
+    model = WORK / f"{name}.onnx"
+    if not model.exists():
+        timed(os.environ.get("TORCH_PYTHON", sys.executable), Path(__file__).with_name("backbones.py"), name, model)
+    preprocessing = {"mean": referee.MEAN, "std": referee.STD}
+    return {"model": str(model), "input": preprocessing, "data": {"images": str(images)}, "target": "onnxruntime"}
 
 
 def timed(*arguments: object, cwd: Path | None = None) -> tuple[float, float]:
@@ -63,9 +74,25 @@ def search(label: str, experiment: dict[str, Any], *, cold: bool = True) -> dict
         shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "experiment.yaml").write_text(json.dumps(experiment | {"output": "run"}))
-    seconds, memory = timed(sys.executable, "-m", "mpsearch", "run", "experiment.yaml", cwd=folder)
+    seconds, memory = timed(*MPSEARCH, "run", "experiment.yaml", cwd=folder)
     summary = json.loads((folder / "run" / "summary.json").read_text())
     return summary | {"wall_seconds": seconds, "peak_gb": memory, "folder": folder / "run"}
+
+
+def outcome(run: dict[str, Any]) -> dict[str, Any]:
+    """What a search found and what it cost, by mpsearch's own measurements."""
+    best = run["best"]
+    return {
+        "fp32_ms": run["baseline"]["latency_ms"],
+        "ms": best["latency_ms"],
+        "speedup": best["speedup"]["ratio"],
+        "metric": run["loss"],
+        "budget": run["budget"]["loss"],
+        "loss": best["miou_loss"],
+        "layers": best["layers"],
+        "seconds": run["wall_seconds"],
+        "peak_gb": run["peak_gb"],
+    }
 
 
 def geometric_mean(values: Iterable[float]) -> float:

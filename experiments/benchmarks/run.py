@@ -16,6 +16,7 @@ ON_CPU = {
     "budget": "budget.main",
     "scale": "scale.main",
     "deep": "scale.main_deep",
+    "others": "others.main",
     "untuned": "untuned.main",
 }
 ON_REQUEST = {"coordination": "coordination.main", "gpu": "gpu.main", "gated": "gpu.main_gated"}

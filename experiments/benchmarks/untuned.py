@@ -1,4 +1,4 @@
-"""Models that mpsearch was not developed on, and the time of everything that users call, on a small and a large one."""
+"""The time of everything that users call, on a small and a large model and data set that no other benchmark uses."""
 
 import os
 import subprocess
@@ -7,56 +7,20 @@ import time
 from pathlib import Path
 from typing import Any
 
+import av
 import common
-import numpy as np
-import referee
-from PIL import Image, ImageDraw, ImageFont
+from common import MPSEARCH
 
-MPSEARCH = (sys.executable, "-m", "mpsearch")
-SMALL, LARGE = "pphumanseg_lite", "resnet50"
+SAMPLES = Path(os.environ.get("OPENCV_SAMPLES", "/usr/share/doc/opencv-doc/examples/data"))
 
 
-def pages(folder: Path) -> str:
-    """Pictures of text, for the text detector."""
+def frames(video: Path) -> Path:
+    folder = common.WORK / video.stem
     folder.mkdir(exist_ok=True)
-    random = np.random.default_rng(0)
-    for number in range(60):
-        page = Image.new("RGB", (480, 320), tuple(random.integers(190, 256, 3).tolist()))
-        for top in range(10, 290, 50):
-            text = "".join(random.choice(list("abcdefghiklmnoprstu ABC 123"), 20))
-            ImageDraw.Draw(page).text(
-                (random.integers(150), top), text, "black", ImageFont.load_default(int(random.integers(14, 30)))
-            )
-        page.save(folder / f"{number}.png")
-    return str(folder)
-
-
-def experiments() -> dict[str, dict[str, Any]]:
-    people, unit = referee.FIXTURES / "pedestrians", {"mean": 0.5, "std": 0.5}
-    streets = {"images": str(referee.FIXTURES / "camvid" / "calib")}
-    photos = {"images": str(people / "images")}
-    labelled = photos | {"masks": str(people / "masks"), "label_map": {0: 0, "other": 1}}
-    found = {
-        "pphumanseg_lite": {"input": unit | {"shape": [1, 3, 224, 398]}, "data": labelled},
-        "ppocrv4_det": {
-            "input": unit | {"shape": [1, 3, 320, 480], "color": "bgr"},
-            "data": {"images": pages(common.WORK / "pages")},
-        },
-        "twinlitenet": {"data": streets},
-        "deeplabv3_voc": {"input": unit, "data": photos},
-        "yolox_nano": {
-            "input": {"divide_by": 1, "color": "bgr", "resize": "letterbox"},
-            "data": photos,
-            "metric": "similarity",
-        },
-    }
-    resnet = common.WORK / "resnet50.onnx"
-    if not resnet.exists():
-        subprocess.run(
-            [os.environ.get("TORCH_PYTHON", sys.executable), Path(__file__).with_name("resnet.py"), resnet], check=True
-        )
-    found = {name: own | {"model": str(referee.source(name)), "target": "onnxruntime"} for name, own in found.items()}
-    return found | {LARGE: common.camvid(LARGE, masks=False, model=str(resnet), data=streets, max_miou_loss=0.05)}
+    with av.open(video) as container:
+        for number, frame in enumerate(container.decode(video=0)):
+            frame.to_image().save(folder / f"{number:04}.jpg", quality=95)
+    return folder
 
 
 def calls(run: dict[str, Any], experiment: dict[str, Any]) -> dict[str, float]:
@@ -90,25 +54,9 @@ def calls(run: dict[str, Any], experiment: dict[str, Any]) -> dict[str, float]:
 
 
 def main() -> None:
-    models, times = {}, {}
-    for name, experiment in experiments().items():
+    results = {}
+    for name, images in (("resnet18", SAMPLES), ("vit", frames(SAMPLES / "vtest.avi"))):
+        experiment = common.backbone(name, images)
         run = common.search(name, experiment)
-        best = run["best"]
-        models[name] = {
-            "fp32_ms": run["baseline"]["latency_ms"],
-            "ms": best["latency_ms"],
-            "speedup": best["speedup"]["ratio"],
-        }
-        models[name] |= {
-            "metric": run["loss"],
-            "budget": run["budget"]["loss"],
-            "loss": best["miou_loss"],
-            "layers": best["layers"],
-        }
-        models[name] |= {"seconds": run["wall_seconds"], "peak_gb": run["peak_gb"]}
-        common.timed(
-            *MPSEARCH, "build", run["folder"] / "plan.yaml", "--gpu", "sm89", "--output", run["folder"] / "accepted"
-        )
-        if name in (SMALL, LARGE):
-            times[name] = calls(run, experiment)
-    common.publish("untuned", {"models": models, "seconds": times})
+        results[name] = common.outcome(run) | {"calls": calls(run, experiment)}
+    common.publish("untuned", results)
