@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 from mpsearch.errors import InputError
 from mpsearch.experiment import Input, ShapeRange
@@ -129,10 +130,13 @@ def ends(inputs: Sequence[ModelInput]) -> dict[str, dict[str, Shape]]:
     return {end: shapes for end, shapes in at.items() if end == "opt" or shapes != at["opt"]}
 
 
-def random_feed(inputs: Sequence[ModelInput]) -> dict[str, np.ndarray]:
+def random_values(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """For timing a model where there are no images."""
-    random = np.random.default_rng(0)
-    return {entry.name: random.random(entry.shape.opt).astype(entry.dtype) for entry in inputs}
+    return np.random.default_rng(0).random(tuple(shape)).astype(dtype)
+
+
+def random_feed(inputs: Sequence[ModelInput]) -> dict[str, np.ndarray]:
+    return {entry.name: random_values(entry.shape.opt, entry.dtype) for entry in inputs}
 
 
 def resample(feed: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ from polygraphy.cuda import DeviceArray
 
 from mpsearch.errors import BuildError
 from mpsearch.files import write_whole
+from mpsearch.model.inputs import random_values
 from mpsearch.targets.base import Kernel
 from mpsearch.targets.tensorrt import device, inspector
 
@@ -76,17 +77,17 @@ class TensorRTEngine:
             self._timer[1].close()
         self._timer = None
 
-    def example(self) -> dict[str, np.ndarray]:
+    def _example(self) -> dict[str, np.ndarray]:
         """Random inputs of the shapes that the engine was optimized for."""
-        random, feed = np.random.default_rng(0), {}
-        for name in map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)):
-            if self._engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT:
-                shape = tuple(self._engine.get_tensor_profile_shape(name, 0)[1])
-                feed[name] = random.random(shape).astype(self._trt.nptype(self._engine.get_tensor_dtype(name)))
-        return feed
+        engine, trt = self._engine, self._trt
+        return {
+            name: random_values(engine.get_tensor_profile_shape(name, 0)[1], trt.nptype(engine.get_tensor_dtype(name)))
+            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
+        }
 
     def kernels(self, feed: Mapping[str, Any] | None) -> list[Kernel]:
-        times = self._profile(feed or self.example()) if feed is not None else {}
+        times = self._profile(feed or self._example()) if feed is not None else {}
         reader = self._engine.create_engine_inspector()
         return inspector.read(json.loads(reader.get_engine_information(self._trt.LayerInformationFormat.JSON)), times)
 
