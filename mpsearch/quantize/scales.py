@@ -59,6 +59,7 @@ class Scales:
         self.network, self.table, self.settings, self.unsigned = network, table, settings, unsigned
         self._tensors = network.graph.tensors()
         self._ranges: dict[str, Range] = {}
+        self._rounded: dict[tuple[str, Precision, Form], RoundedWeights] = {}
 
     def _known(self, name: str) -> Range | None:
         low, high = self.table.known_ranges.get(name, (0, 0))
@@ -147,6 +148,11 @@ class Scales:
         return self.table.histogram(name).noise(self.span(name), self._saturation(name) or (-np.inf, np.inf))
 
     def weights(self, node: gs.Node, precision: Precision, form: Form) -> RoundedWeights:
+        if (key := (node.name, precision, form)) not in self._rounded:
+            self._rounded[key] = self._round(node, precision, form)
+        return self._rounded[key]
+
+    def _round(self, node: gs.Node, precision: Precision, form: Form) -> RoundedWeights:
         matrix, bias = weights.matrix(node), weights.bias(node)
         if pixels := self.table.pixels(node.name):
             matrix = matrix * pixels.stretch[:, None]
