@@ -46,6 +46,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         say(f"Target: {bench.info}, {why_target}")
 
         task = load_task(experiment, source, folder.scratch)
+        del source  # a copy of the weights
         pins = match(experiment.pin, task.plain.nodes, task.plain.layers)
         network = rewrite(task.plain, pins, task.feed, task.fp32) if experiment.search.rewrite else task.plain
         rules = find_rules(bench, network, {*experiment.precisions, *pins.values()})
@@ -104,7 +105,5 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
             folder.copy_study(study)
         finished = None if stopped in UNFINISHED else request
         searched = Searched(trials, guide.measured, anchor_ms, pins, stopped, finished)
-        record = Record(
-            source.name, source.sha256, bench.info, why_target, outcome, started, task, split, budget, searched
-        )
+        record = Record(task.name, task.sha256, bench.info, why_target, outcome, started, task, split, budget, searched)
         export(folder, record, experiment, stored)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_graphsurgeon as gs
 
 from mpsearch import yamlfile
 from mpsearch.data.split import Split
@@ -77,7 +78,7 @@ def rebuild(
         unchecked = missing if bench.info.can_run else f"it was built for {bench.info.device}, and not run"
         task = None if unchecked else load_task(experiment, source, folder.scratch)
         model = onnx.load_from_string(prepared)
-        network = annotate(model, resolve_inputs(model, experiment.input), task.feed if task else None)
+        network = annotate(gs.import_onnx(model), resolve_inputs(model, experiment.input), task.feed if task else None)
         wanted = {**match(saved.layers, network.nodes, network.layers), **match(changes, network.nodes, network.layers)}
         if left_out := [name for name in network.layers if name not in wanted]:
             raise InputError(

@@ -20,7 +20,7 @@ def identify(task: Task, network: Network, runtime: RuntimeInfo, rules: Rules, p
     shapes = [entry.shape.model_dump() for entry in network.inputs]
     calibration = task.calibration and task.calibration.identity(range(len(task.calibration)))
     return {
-        "model": digest(task.source.sha256, sorted(network.nodes), shapes),
+        "model": digest(task.sha256, sorted(network.nodes), shapes),
         "data": digest(task.data_digest, calibration),
         "runtime": str(runtime),
         "settings": digest(
@@ -41,7 +41,7 @@ def is_finished(folder: RunFolder, request: str) -> bool:
 def open_study(folder: RunFolder, task: Task, identity: Mapping[str, str], say: Callable[[str], None]) -> Study:
     experiment, shared = task.experiment, None
     if experiment.storage:
-        shared = Study(server_url(experiment.storage.get_secret_value()), experiment.study or task.source.name)
+        shared = Study(server_url(experiment.storage.get_secret_value()), experiment.study or task.name)
         shared.adopt(identity, task.metric.name)
     elif experiment.study:
         raise InputError("`study` names a study on a shared server. Add `storage`, or remove it.")

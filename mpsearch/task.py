@@ -23,7 +23,8 @@ CALIBRATION_PIXELS = 2**25  # larger images need fewer of them
 @dataclass(frozen=True)
 class Task:
     experiment: Experiment
-    source: Source
+    name: str  # the model's
+    sha256: str
     plain: Network  # the model prepared, and otherwise as it came
     known: KnownScales
     metric: Metric
@@ -81,4 +82,4 @@ def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
         calibration = spool(items, inputs, scratch / "calibration")
         if set(calibration.digests) <= set(samples.digests):
             calibration = None  # they are the same images, and then the held-out ones must be left out of it
-    return Task(experiment, source, plain, known, metric, data_digest, calibration, feed, fp32)
+    return Task(experiment, source.name, source.sha256, plain, known, metric, data_digest, calibration, feed, fp32)

@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 
 SEARCHABLE = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 MARK = "~"  # what is added on behalf of a layer is named LAYER~something
+LARGE = 4096  # values in a constant
 TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
@@ -156,3 +157,15 @@ def export(graph: gs.Graph, *, outputs: Sequence[gs.Variable] | None = None) -> 
     model.graph.ClearField("value_info")
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     return model
+
+
+def export_light(graph: gs.Graph) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """The model with its large constants as inputs, and their values. Protobuf would copy each several times over."""
+    editor, weights = Editor(graph.copy()), {}
+    for name, tensor in editor.graph.tensors().items():
+        free = isinstance(tensor, gs.Constant) and is_float(tensor) and name not in editor.exposed
+        if free and tensor.values.size >= LARGE:
+            weights[name] = tensor.values
+            editor.graph.inputs.append(gs.Variable(name, tensor.dtype, list(tensor.shape)))
+            editor.redirect(tensor, editor.graph.inputs[-1])
+    return export(editor.graph), weights

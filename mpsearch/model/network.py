@@ -10,7 +10,7 @@ import onnx
 import onnx_graphsurgeon as gs
 import onnxruntime as ort
 
-from mpsearch.model.graph import SEARCHABLE, Editor, attach_biases, export, is_float
+from mpsearch.model.graph import SEARCHABLE, Editor, attach_biases, export, export_light, is_float
 from mpsearch.model.inputs import ModelInput, Shape, ends, resample
 from mpsearch.model.session import CORES, session
 from mpsearch.model.weights import has_weights, matrix
@@ -59,10 +59,10 @@ class Network:
         return export(self.graph).SerializeToString()
 
 
-def annotate(model: onnx.ModelProto, inputs: Sequence[ModelInput], feed: Feed | None = None) -> Network:
+def annotate(given: gs.Graph, inputs: Sequence[ModelInput], feed: Feed | None = None) -> Network:
     """Shapes are measured by running the model, since inference gives up on shape arithmetic."""
+    model, weights = export_light(given)
     graph = gs.import_onnx(onnx.shape_inference.infer_shapes(model))
-    attach_biases(graph)
     editor = Editor(graph.copy())
     tensors = [
         tensor
@@ -77,9 +77,14 @@ def annotate(model: onnx.ModelProto, inputs: Sequence[ModelInput], feed: Feed | 
         intra_op_num_threads=CORES,
     )
     feed = feed or {entry.name: np.ones(entry.shape.opt, entry.dtype) for entry in inputs}
-    measured = [runner.run(None, resample(feed, shapes)) for shapes in ends(inputs).values()]
+    measured = [runner.run(None, resample(feed, shapes) | weights) for shapes in ends(inputs).values()]
+    for tensor in graph.inputs[len(given.inputs) :]:
+        tensor.to_constant(weights[tensor.name])
+    del graph.inputs[len(given.inputs) :]
+    attach_biases(graph)
     own, shapes = graph.tensors(), {}
     for tensor, seen in zip(tensors, zip(*measured, strict=True), strict=True):
-        shapes[tensor.name] = tuple(seen[0].tolist())
-        own[tensor.name].shape = [int(dims[0]) if len(set(dims)) == 1 else None for dims in zip(*seen, strict=False)]
+        if isinstance(kept := own.get(tensor.name), gs.Variable):
+            shapes[tensor.name] = tuple(seen[0].tolist())
+            kept.shape = [int(dims[0]) if len(set(dims)) == 1 else None for dims in zip(*seen, strict=False)]
     return Network(graph, tuple(inputs), shapes)

@@ -14,7 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
 
 from mpsearch.errors import InputError, MpsearchError
 from mpsearch.model import prequantized
-from mpsearch.model.graph import Editor, export
+from mpsearch.model.graph import Editor, export, export_light
 from mpsearch.model.inputs import ModelInput, ends, listing, resample
 from mpsearch.model.network import Feed, Network, annotate
 from mpsearch.model.prequantized import KnownScales
@@ -36,14 +36,15 @@ def prepare(source: onnx.ModelProto, inputs: Sequence[ModelInput], feed: Feed) -
     half = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
     model = _simplify(_widen(_upgrade(model)))
     _name_layers(model.graph)
-    network = annotate(model, inputs, feed)
+    network = annotate(gs.import_onnx(model), inputs, feed)
     if mismatch := difference(network, feed, expected, tolerance=2e-2 if half else 1e-3):
         raise MpsearchError(f"Preparing the model changed it: {mismatch}. Export it with opset 17 or later.")
     return network, known
 
 
 def run_fp32(network: Network, feed: Feed) -> dict[str, np.ndarray]:
-    results = session(network.serialize(), intra_op_num_threads=CORES).run(None, dict(feed))
+    model, weights = export_light(network.graph)
+    results = session(model, intra_op_num_threads=CORES).run(None, {**feed, **weights})
     return {tensor.name: values for tensor, values in zip(network.graph.outputs, results, strict=True)}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from mpsearch.model import weights
-from mpsearch.model.graph import TO_NCHW, TO_NHWC, Editor, constant, export, ints, producer, scalar
+from mpsearch.model.graph import TO_NCHW, TO_NHWC, Editor, constant, ints, producer, scalar
 from mpsearch.model.network import Feed, Network, annotate
 from mpsearch.model.padding import pad_depthwise
 from mpsearch.model.prepare import difference
@@ -39,7 +39,7 @@ def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed)
             editor.tidy()
     if not changed:
         return network
-    rewritten = annotate(export(editor.graph), network.inputs, feed)
+    rewritten = annotate(editor.graph, network.inputs, feed)
     return network if difference(rewritten, feed, expected) else rewritten
 
 
@@ -83,9 +83,8 @@ def _softmax_guard(editor: Editor, node: gs.Node) -> bool:
     if test is None or test.inputs[0] is not node.inputs[2]:
         return False
     softmax = producer(node.inputs[2])
-    if not (softmax and softmax.op == "Softmax" and editor.private_producer(softmax.inputs[0], "MatMul")):
-        return False
-    return _bypass(editor, node, node.inputs[2])
+    scores = producer(softmax.inputs[0]) if softmax and softmax.op == "Softmax" else None
+    return scores is not None and scores.op == "MatMul" and _bypass(editor, node, node.inputs[2])
 
 
 def _hard_swish(editor: Editor, node: gs.Node) -> bool:

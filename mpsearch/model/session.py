@@ -28,12 +28,15 @@ def session(model: onnx.ModelProto | bytes, *, skip: Iterable[str] = (), **setti
     options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session must not disturb a timed one
     _share_one_arena()
     options.add_session_config_entry("session.use_env_allocators", "1")
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # the arena never shrinks
     for key, value in {"intra_op_num_threads": 1, "log_severity_level": 4, **settings}.items():
         setattr(options, key, value)
     content = model if isinstance(model, bytes) else model.SerializeToString()
-    return ort.InferenceSession(
+    runner = ort.InferenceSession(
         content, options, providers=["CPUExecutionProvider"], disabled_optimizers=set(skip), enable_fallback=False
     )
+    runner._model_bytes = None  # a whole copy, kept only for a change of provider
+    return runner
 
 
 def share_cores(values: int) -> tuple[int, int]:

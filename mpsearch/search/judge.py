@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -32,10 +33,10 @@ class Judge:
 
     @classmethod
     def on(cls, bench: Bench, task: Task) -> "Judge":
-        return cls(bench, task, bench.build(make_blueprint(*plain(task.plain, "fp32"), bench.settings)))
+        return cls(bench, task, bench.build(partial(make_blueprint, *plain(task.plain, "fp32"), bench.settings)))
 
     def build(self, layout: Layout, plan: Plan) -> Built:
-        return self.bench.build(make_blueprint(layout, plan, self.bench.settings))
+        return self.bench.build(partial(make_blueprint, layout, plan, self.bench.settings))
 
     def check_fp32(self, indices: Sequence[int]) -> None:
         """Stops unless the target runs the FP32 model right, and its answers on these images mean something."""

@@ -18,6 +18,7 @@ from mpsearch.targets.base import Blueprint
 from mpsearch.targets.process import Process
 
 R = TypeVar("R")
+Recipe = Blueprint | bytes | Callable[[], Blueprint]  # a function spares holding one more copy of the weights
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,8 @@ class Bench:
             try:
                 for engine in engines:
                     if engine.number not in self._present:
-                        self._process.call(
-                            jobs.build, engine.number, engine.blueprint, timeout=self.settings.build_timeout
-                        )
+                        blueprint = engine.blueprint() if callable(engine.blueprint) else engine.blueprint
+                        self._process.call(jobs.build, engine.number, blueprint, timeout=self.settings.build_timeout)
                         self._present.add(engine.number)
                 return self._process.call(function, *arguments, timeout=self.settings.build_timeout * patience)
             except BuildError as error:
@@ -70,7 +70,7 @@ class Bench:
                     self._process.close()
                 raise
 
-    def build(self, blueprint: Blueprint | bytes) -> "Built":
+    def build(self, blueprint: Recipe) -> "Built":
         """The build itself waits for the first use."""
         return Built(self, next(self._numbers), blueprint)
 
@@ -91,7 +91,7 @@ class Bench:
 class Built:
     bench: Bench
     number: int
-    blueprint: Blueprint | bytes
+    blueprint: Recipe
 
     def do(self, job: Callable[..., R], *arguments: Any, patience: float = 1) -> R:
         """Runs one of `jobs` on this engine."""

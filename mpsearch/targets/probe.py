@@ -10,6 +10,7 @@ from typing import get_args
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 
 from mpsearch import __version__
 from mpsearch.data.samples import spool
@@ -87,7 +88,7 @@ def _tiny(kind: Kind) -> tuple[Network, Table, Feed, np.ndarray]:
         )
         values = random.normal(0, 0.1, 64) if name == "b" else random.choice([-1, 1], kernel) * sizes
         model.graph.initializer.append(onnx.numpy_helper.from_array(values.astype(np.float32), name))
-    network = annotate(model, resolve_inputs(model, ()))
+    network = annotate(gs.import_onnx(model), resolve_inputs(model, ()))
     feed = {"x": random.random(network.shapes["x"], np.float32)}
     with tempfile.TemporaryDirectory() as scratch:
         samples = spool([feed], network.inputs, Path(scratch, "samples"))

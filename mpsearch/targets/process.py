@@ -92,14 +92,16 @@ def serve() -> None:
     requests: queue.Queue[Any] = queue.Queue()
     # The pipe closes when the parent dies, however it dies, and this process goes with it even in mid-build.
     threading.Thread(target=_pump, args=(sys.stdin.buffer, requests, lambda: os._exit(0)), daemon=True).start()
-    while request := requests.get():
-        reply: tuple[Any, Any]
-        try:
-            function, arguments = pickle.loads(request)
-            reply = function(*arguments), None
-        except (MpsearchError, OSError) as error:
-            reply = None, error
-        except Exception as error:  # runtimes raise types of their own, which the parent may not be able to import
-            reply = None, " ".join(str(error).split())[:800] or repr(error)
+    for reply in map(_answer, iter(requests.get, None)):  # no name keeps a request, which can hold a whole model
         sys.stdout.flush()
         _send(replies, reply)
+
+
+def _answer(request: bytes) -> tuple[Any, Exception | str | None]:
+    try:
+        function, arguments = pickle.loads(request)
+        return function(*arguments), None
+    except (MpsearchError, OSError) as error:
+        return None, error
+    except Exception as error:  # runtimes raise types of their own, which the parent may not be able to import
+        return None, " ".join(str(error).split())[:800] or repr(error)

@@ -187,7 +187,7 @@ def test_a_reference_that_any_plan_would_match_is_refused(scores, message):
     save("i/a.png", PICTURE)
     save("m/a.png", MASK)
     task = read({"images": "i", "masks": "m"}, input={"mean": 0.5})
-    outputs = {"y": execute(task.source.model, task.feed)[0] if scores is None else scores}
+    outputs = {"y": execute(task.plain.serialize(), task.feed)[0] if scores is None else scores}
     task.metric.remember(0, outputs)
     with pytest.raises(InputError, match=message):
         check_reference(task.metric, task.metric.tally(0, outputs)[None])

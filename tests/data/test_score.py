@@ -1,4 +1,5 @@
 import numpy as np
+import onnx_graphsurgeon as gs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -52,7 +53,7 @@ def test_every_kind_of_output_gives_the_same_mask(ending, kind, binary):
     feed = {"x": np.random.default_rng(0).normal(size=(1, 3, 6, 8)).astype("f")}
     (scores,) = execute(parse("(float[1,3,6,8] x) => (float y)", "y = Conv(x, w)", **weights), feed)
     model = parse(f"(float[1,3,6,8] x) => ({kind} y)", f"s = Conv(x, w) {ending}", **weights)
-    network = annotate(model, resolve_inputs(model, ()))
+    network = annotate(gs.import_onnx(model), resolve_inputs(model, ()))
     (values,) = execute(model, feed)
     output = mask_output(network, network.graph.outputs[0], values)
     assert output.classes == (2 if binary else 5)

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from mpsearch.model.prepare import relative_error
+from mpsearch.model.inputs import resolve_inputs
+from mpsearch.model.prepare import prepare, relative_error, run_fp32
+from mpsearch.model.rewrite import rewrite
 from tests.support import CPU, execute, laid_out, parse
 
 TWICE = np.float32([1, 1, 2, 2])
@@ -50,3 +52,19 @@ def test_depthwise_layers_are_widened():
 def test_a_pinned_layer_is_not_merged_away():
     model = parse("(float[1,8,8,8] x) => (float y)", "a = Conv(x, w) y = Conv(a, v)", w=(16, 8, 3, 3), v=(4, 16, 1, 1))
     assert list(laid_out(model, CPU, held=["Conv_1"])[0].network.layers) == ["Conv_0", "Conv_1"]
+
+
+def test_large_weights_are_held_once_even_if_tied_or_read_in_a_branch():
+    branch = "{0}_branch = {0}_body () => (float[1,64,4,4] {0}_y) {{ {0}_y = Conv(h, v) }}"
+    body = f"""
+        a = Conv(x, w) g = HardSigmoid<alpha=0.1666667>(a) m = Mul(a, g) h = Conv(m, w)
+        top = ReduceMax<keepdims=0>(h) test = Greater(top, zero)
+        y = If<{branch.format("then")}, {branch.format("else")}>(test)"""
+    model = parse("(float[1,64,4,4] x) => (float y)", body, w=(64, 64, 1, 1), v=(64, 64, 1, 1), zero=np.float32(0))
+    feed = {"x": np.random.default_rng(0).normal(size=(1, 64, 4, 4)).astype("f")}
+    plain, _ = prepare(model, resolve_inputs(model, ()), feed)
+    rewritten = rewrite(plain, (), feed, run_fp32(plain, feed))
+    assert "HardSwish" in {node.op for node in rewritten.graph.nodes}
+    held = [node.inputs[1].values for network in (plain, rewritten) for node in network.layers.values()]
+    assert [np.shares_memory(held[0], values) for values in held] == [True] * 4
+    assert relative_error(execute(rewritten.serialize(), feed)[0], execute(model, feed)[0]) < 1e-5

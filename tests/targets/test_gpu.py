@@ -13,9 +13,11 @@ import pytest
 import mpsearch
 from mpsearch.experiment import Target
 from mpsearch.model.prepare import relative_error
+from mpsearch.quantize.table import Table
+from mpsearch.report.folder import TABLE
 from mpsearch.targets.choose import open_bench
 from mpsearch.targets.runtimes import open_runtime
-from tests.support import CAMVID, ROOT, cli, demo_tensor, execute
+from tests.support import CAMVID, ROOT, cli, demo_tensor, execute, parse
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -102,3 +104,30 @@ def test_an_engine_stays_dynamic(fixtures, name, images, settings, sizes):
     for shape in shapes.values():
         tensor = np.random.default_rng(0).normal(size=shape).astype("f")
         assert relative_error(model(tensor), execute(source, {"x": tensor})[0]) < 0.05
+
+
+def test_a_transformer_block_is_rewritten_equalized_and_built_in_int8():
+    body = """
+        p = Conv<strides=[4,4]>(x, patch) f = Reshape(p, flat) t = Transpose<perm=[0,2,1]>(f)
+        n = LayerNormalization(t, gain) q = MatMul(n, wq) k = MatMul(n, wk) v = MatMul(n, wv)
+        kt = Transpose<perm=[0,2,1]>(k) a = MatMul(q, kt) m = Add(a, mask) s = Softmax(m)
+        bad = IsNaN(s) g = Where(bad, zero, s) o = MatMul(g, v) y = Add(t, o)"""
+    random = np.random.default_rng(0)
+    model = parse(
+        "(float[2,3,32,32] x) => (float y)",
+        body,
+        patch=(64, 3, 4, 4),
+        flat=np.array([2, 64, 64]),
+        gain=np.geomspace(0.05, 1, 64, dtype="f"),
+        mask=np.zeros((64, 64), "f"),
+        zero=np.float32(0),
+        **dict.fromkeys(("wq", "wk", "wv"), (64, 64)),
+    )
+    images = list(random.normal(size=(24, 3, 32, 32)).astype("f"))
+    result = mpsearch.run(model=model, data={"images": images}, metric="similarity", pin={"MatMul_*": "int8"})
+    assert result.summary["target"] == "tensorrt"
+    assert "int8" in result.summary["best"]["layers"]
+    assert "IsNaN" not in {node.op_type for node in onnx.load(result.folder / "best.onnx").graph.node}
+    assert "n" in Table.parse((result.folder / TABLE).read_bytes(), TABLE).gains
+    tensor = np.stack(images[:2])
+    assert relative_error(mpsearch.load(result.folder)(tensor), execute(model, {"x": tensor})[0]) < 0.05
