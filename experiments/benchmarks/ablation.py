@@ -10,10 +10,12 @@ from typing import Any
 
 import common
 import onnx
+import others
 import referee
 from compare import make_peer
 
 from mpsearch import yamlfile
+from mpsearch.data.split import Split
 from mpsearch.experiment import Calibration, Experiment
 from mpsearch.files import device_lock
 from mpsearch.model.network import Network
@@ -28,7 +30,7 @@ from mpsearch.quantize.scales import Scales
 from mpsearch.quantize.table import Table
 from mpsearch.quantize.write import write
 from mpsearch.targets.probe import KINDS
-from mpsearch.task import load_task
+from mpsearch.task import Task, load_task
 
 CPU, TENSORRT = (
     Rules(u, False, {("int8", k): Form() for k in KINDS}, default_options(unsigned=u)) for u in (True, False)
@@ -41,49 +43,57 @@ def all_int8(network: Network, table: Table, rules: Rules, method: str = "error"
     return write(Layout(scales, rules), dict.fromkeys(network.layers, "int8")).SerializeToString()
 
 
-def one_model(name: str, scratch: Path) -> dict[str, Any]:
-    experiment = yamlfile.validate(common.camvid(name, masks=False), Experiment, base=Path(), where=name)
-    task = load_task(experiment, load_source(experiment.model), scratch)
-    network = rewrite(task.plain, (), task.feed, task.fp32)
+def task_of(settings: dict[str, Any], scratch: Path) -> Task:
+    experiment = yamlfile.validate(settings, Experiment, base=Path(), where=scratch.name)
+    return load_task(experiment, load_source(experiment.model), scratch)
 
-    def table_of(network: Network, images: int = 64, limits: Mapping[Kind, int] = {}, **settings: bool) -> Table:
-        return calibrate(network, task.calibration, range(images), Calibration(**settings), task.known, limits)
 
-    table = table_of(network)
+def table_of(task: Task, network: Network, limits: Mapping[Kind, int] = {}, **settings: bool) -> Table:
+    samples, indices = task.calibration_set(Split(list(range(len(task.samples))), []))
+    return calibrate(network, samples, indices, Calibration(**settings), task.known, limits)
+
+
+def latencies(task: Task, network: Network, table: Table) -> dict[str, float]:
     full = all_int8(network, table, CPU)
-    noisier = {
+    models = {
         "everything": full,
-        "no equalizing": all_int8(network, table_of(network, equalize=False), CPU),
-        "no weight correction": all_int8(network, table_of(network, correct_weights=False), CPU),
-        "no exact pixels": (rounded := all_int8(network, table_of(network, exact_pixels=False), CPU)),
+        "no rewrites": all_int8(task.plain, table_of(task, task.plain, correct_weights=False), CPU),
+    }
+    for option in CPU_OPTIONS:
+        if (model := all_int8(network, table, replace(CPU, options=CPU.options ^ {option}))) != full:
+            models[f"{'no' if option in CPU.options else 'with'} {option}"] = model
+    with device_lock("cpu"):
+        return referee.latencies(models, rounds=15, feed=task.feed)
+
+
+def losses(name: str, task: Task, network: Network, table: Table) -> dict[str, float]:
+    models = {
+        "everything": all_int8(network, table, CPU),
+        "no equalizing": all_int8(network, table_of(task, network, equalize=False), CPU),
+        "no weight correction": all_int8(network, table_of(task, network, correct_weights=False), CPU),
+        "no exact pixels": all_int8(network, table_of(task, network, exact_pixels=False), CPU),
         **{f"{method} ranges": all_int8(network, table, CPU, method) for method in ("minmax", "percentile", "entropy")},
-        "7-bit weights": all_int8(network, table_of(network, limits=NO_VNNI.weight_limits), NO_VNNI),
+        "7-bit weights": all_int8(network, table_of(task, network, NO_VNNI.weight_limits), NO_VNNI),
         "7-bit weights, not corrected": all_int8(network, table, NO_VNNI),
         "TensorRT graph": all_int8(network, table, TENSORRT),
     }
-    for method in ("entropy", "max") if "MODELOPT_PYTHON" in os.environ else ():
-        noisier[f"ModelOpt {method}"] = onnx.load(
-            make_peer(f"modelopt-{method}", name, os.environ["MODELOPT_PYTHON"])[0]
-        ).SerializeToString()
-    slower = {"everything": full, "no rewrites": all_int8(task.plain, table_of(task.plain, 4), CPU)}
-    slower["no exact pixels"] = rounded
-    for option in CPU_OPTIONS:
-        if (model := all_int8(network, table, replace(CPU, options=CPU.options ^ {option}))) != full:
-            slower[f"{'no' if option in CPU.options else 'with'} {option}"] = model
-
+    for method in ("entropy", "max") if "MODELOPT_PYTHON" in os.environ and name in referee.MODELS else ():
+        path, _ = make_peer(f"modelopt-{method}", name, os.environ["MODELOPT_PYTHON"])
+        models[f"ModelOpt {method}"] = onnx.load(path).SerializeToString()
     paths = referee.files("images")[::3]
-    reference = referee.predict(referee.source(name), paths)
-    with device_lock("cpu"):
-        times = referee.latencies(slower, rounds=15)
-    return {
-        "label_free_loss": {
-            key: 1 - referee.agreement(reference, referee.predict(model, paths)) for key, model in noisier.items()
-        },
-        "ms": times,
-    }
+    reference = referee.predict(task.experiment.model, paths)
+    return {key: 1 - referee.agreement(reference, referee.predict(model, paths)) for key, model in models.items()}
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        results = {name: one_model(name, Path(scratch, name)) for name in referee.MODELS}
+    results = {}
+    experiments = {name: common.camvid(name, masks=False) for name in referee.MODELS} | others.experiments()
+    for name, settings in experiments.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            task = task_of(settings, Path(scratch))
+            network = rewrite(task.plain, (), task.feed, task.fp32)
+            table = table_of(task, network)
+            results[name] = {"ms": latencies(task, network, table)}
+            if name in (*referee.MODELS, "dinov2"):
+                results[name]["label_free_loss"] = losses(name, task, network, table)
     common.publish("ablation", results)

@@ -41,7 +41,7 @@ class Segmenter(torch.nn.Module):
 @torch.no_grad()
 def main(name: str, path: str) -> None:
     model, paths = Segmenter(name).eval(), referee.files("images")[::3]
-    images = [functional.interpolate(torch.from_numpy(x), model.size, mode="area") for x in referee.tensors(paths)]
+    images = [torch.from_numpy(x) for x in referee.tensors(paths, (1, 3, *model.size))]
     features = torch.cat([model.features(x) for x in images])
     masks = torch.from_numpy(np.array(referee.masks(paths)))[:, None]
     labels = functional.interpolate(masks, features.shape[2:], mode="nearest-exact").long().ravel()

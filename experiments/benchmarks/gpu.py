@@ -1,4 +1,4 @@
-"""On a GPU: default runs at batch 16, and the gated graph beside building each plan."""
+"""On a GPU: default runs at batch 16, what each option is worth, and the gated graph beside building each plan."""
 
 import tempfile
 import time
@@ -10,22 +10,23 @@ from typing import Any
 import common
 import numpy as np
 import referee
-from ablation import TENSORRT
+from ablation import TENSORRT, task_of
 
-from mpsearch import yamlfile
-from mpsearch.experiment import Experiment, Target
-from mpsearch.model.source import load_source
+from mpsearch.experiment import Target
+from mpsearch.model.rewrite import rewrite
 from mpsearch.plan import Plan
 from mpsearch.quantize.calibrate import calibrate
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.placement import Layout
+from mpsearch.quantize.rules import GPU_OPTIONS, default_options
 from mpsearch.quantize.scales import Scales
 from mpsearch.search.gated import GatedScorer
 from mpsearch.search.judge import Judge
+from mpsearch.search.tuning import with_options
 from mpsearch.targets.bench import Bench
+from mpsearch.targets.blueprint import make_blueprint, plain
 from mpsearch.targets.choose import open_bench
 from mpsearch.targets.probe import find_rules
-from mpsearch.task import load_task
 
 SHARES = (0.1, 0.3, 0.5, 0.75, 1.0)  # of the layers that can be INT8
 
@@ -53,11 +54,25 @@ def default_run(name: str) -> dict[str, Any]:
     }
 
 
+def options(name: str, scratch: Path) -> dict[str, Any]:
+    """The FP16 plan's milliseconds, with each option turned over that changes its graph."""
+    task = task_of(common.camvid(name, masks=False, batch=16), scratch)
+    layout, plan = plain(rewrite(task.plain, (), task.feed, task.fp32), "fp16")
+    usual, target = default_options(unsigned=False), Target(name="tensorrt")
+    blueprints = {"default": make_blueprint(with_options(layout, usual), plan, target)}
+    for option in GPU_OPTIONS:
+        if (other := make_blueprint(with_options(layout, usual ^ {option}), plan, target)) != blueprints["default"]:
+            blueprints[f"{'no' if option in usual else 'with'} {option}"] = other
+    with closing(open_bench(target)[0]) as bench:
+        times = bench.time(list(map(bench.build, blueprints.values())), task.feed, rounds=11)
+    return {"runtime": str(bench.info), "ms": dict(zip(blueprints, np.median(times, 1).tolist(), strict=True))}
+
+
 def gated(name: str, scratch: Path, *, built_on_gpu: bool) -> dict[str, Any]:
     """Random INT8 plans, scored both ways. Where the GPU cannot build them, ONNX Runtime runs the same Q/DQ graph, and
     the cost of a build is that of FP16 and FP32 mixes of the same layers."""
-    experiment = yamlfile.validate(common.camvid(name, masks=False, batch=16), Experiment, base=Path(), where=name)
-    task = load_task(experiment, load_source(experiment.model), scratch)
+    task = task_of(common.camvid(name, masks=False, batch=16), scratch)
+    experiment = task.experiment
     table = calibrate(task.plain, task.calibration, range(16), experiment.calibration, task.known)
     scales = Scales(equalize(task.plain, table.gains), table, experiment.calibration, unsigned=False)
     images, random, rows = range(len(task.samples)), np.random.default_rng(0), []
@@ -97,6 +112,11 @@ def gated(name: str, scratch: Path, *, built_on_gpu: bool) -> dict[str, Any]:
 
 def main() -> None:
     common.publish("gpu", {name: default_run(name) for name in referee.MODELS})
+
+
+def main_options() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        common.publish("gpu_options", {name: options(name, Path(scratch, name)) for name in referee.MODELS})
 
 
 def main_gated() -> None:

@@ -24,9 +24,9 @@ def files(folder: str) -> list[Path]:
     return sorted((FIXTURES / "camvid" / folder).iterdir())
 
 
-def tensors(paths: Sequence[Path]) -> Iterator[np.ndarray]:
+def tensors(paths: Sequence[Path], shape: Sequence[int] = SHAPE) -> Iterator[np.ndarray]:
     for path in paths:
-        image = Image.open(path).convert("RGB").resize((SHAPE[3], SHAPE[2]), Image.Resampling.BILINEAR)
+        image = Image.open(path).convert("RGB").resize((shape[3], shape[2]), Image.Resampling.BILINEAR)
         pixels = (np.asarray(image) / 255 - MEAN) / STD
         yield np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
 
@@ -43,6 +43,11 @@ def session(model: Path | bytes, threads: int = 0) -> ort.InferenceSession:
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
+def input_shape(runner: ort.InferenceSession) -> Sequence[int]:
+    shape = runner.get_inputs()[0].shape
+    return shape if all(isinstance(size, int) for size in shape) else SHAPE
+
+
 def labels(runner: ort.InferenceSession, tensor: np.ndarray) -> np.ndarray:
     output = runner.run(None, {"x": tensor})[0][0]
     return (output.argmax(0) if output.ndim == 3 else output).astype(np.uint8)
@@ -50,7 +55,7 @@ def labels(runner: ort.InferenceSession, tensor: np.ndarray) -> np.ndarray:
 
 def predict(model: Path | bytes, paths: Sequence[Path]) -> list[np.ndarray]:
     runner = session(model)
-    return [labels(runner, tensor) for tensor in tensors(paths)]
+    return [labels(runner, tensor) for tensor in tensors(paths, input_shape(runner))]
 
 
 def confusion(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -75,12 +80,13 @@ def losses(model: Path | bytes, paths: Sequence[Path], reference: Sequence[np.nd
     }
 
 
-def latencies(models: Mapping[str, Path | bytes], rounds: int = 12) -> dict[str, float]:
+def latencies(
+    models: Mapping[str, Path | bytes], rounds: int = 12, feed: Mapping[str, np.ndarray] | None = None
+) -> dict[str, float]:
     """Median milliseconds on one thread. The models take turns, so drift reaches all alike."""
     runners = {name: session(path, threads=1) for name, path in models.items()}
-    (port,) = next(iter(runners.values())).get_inputs()
-    shape = port.shape if all(isinstance(size, int) for size in port.shape) else SHAPE
-    feed = {port.name: np.ascontiguousarray(next(tensors(files("images")))[..., : shape[2], : shape[3]])}
+    first = next(iter(runners.values()))
+    feed = feed or {first.get_inputs()[0].name: next(tensors(files("images"), input_shape(first)))}
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds):
         for name, runner in runners.items():

@@ -19,7 +19,12 @@ ON_CPU = {
     "others": "others.main",
     "untuned": "untuned.main",
 }
-ON_REQUEST = {"coordination": "coordination.main", "gpu": "gpu.main", "gated": "gpu.main_gated"}
+ON_REQUEST = {
+    "coordination": "coordination.main",
+    "gpu": "gpu.main",
+    "gpu_options": "gpu.main_options",
+    "gated": "gpu.main_gated",
+}
 
 if __name__ == "__main__":
     common.WORK.mkdir(parents=True, exist_ok=True)
