@@ -36,19 +36,8 @@ class Rules:
 
 
 # Choices that change speed and not the plan, each with the operator that it concerns. The search times each one that
-# applies. "int8 OP" lets OP run in 8 bits between INT8 layers.
-FOLLOWING = (
-    "Add",
-    "Mul",
-    "Concat",
-    "Resize",
-    "AveragePool",
-    "GlobalAveragePool",
-    "HardSwish",
-    "Sigmoid",
-    "LeakyRelu",
-    "Softmax",
-)
+# applies. "int8 OP" lets OP run in 8 bits between INT8 layers. ONNX Runtime's 8-bit Softmax is the slower one.
+FOLLOWING = ("Add", "Mul", "Concat", "Resize", "AveragePool", "GlobalAveragePool", "HardSwish", "Sigmoid", "LeakyRelu")
 CPU_OPTIONS = {f"int8 {op}": op for op in FOLLOWING} | {
     "pad channels": "Conv",
     "prelu by max": "PRelu",
@@ -65,7 +54,7 @@ GPU_OPTIONS = {
     "output resize by matmul": "Resize",
 }
 OFF_BY_DEFAULT = {
-    True: {"int8 Softmax", "inner resize by matmul"},
+    True: {"inner resize by matmul"},
     False: {"global pool as window", "output resize by matmul"},
 }
 
