@@ -3,10 +3,10 @@ all-INT8 TensorRT graph beside ModelOpt's, both run on ONNX Runtime."""
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import common
 import onnx
@@ -25,13 +25,14 @@ from mpsearch.model.weights import Kind
 from mpsearch.quantize.calibrate import calibrate
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.placement import Layout
-from mpsearch.quantize.rules import CPU_OPTIONS, Form, Rules, default_options
+from mpsearch.quantize.rules import Form, Rules, default_options, options_for
 from mpsearch.quantize.scales import Scales
 from mpsearch.quantize.table import Table
 from mpsearch.quantize.write import write
 from mpsearch.targets.probe import KINDS
 from mpsearch.task import Task, load_task
 
+T = TypeVar("T")
 CPU, TENSORRT = (
     Rules(u, False, {("int8", k): Form() for k in KINDS}, default_options(unsigned=u)) for u in (True, False)
 )
@@ -53,15 +54,20 @@ def table_of(task: Task, network: Network, limits: Mapping[Kind, int] = {}, **se
     return calibrate(network, samples, indices, Calibration(**settings), task.known, limits)
 
 
+def turned_over(make: Callable[[frozenset[str]], T], *, unsigned: bool) -> tuple[T, dict[str, T]]:
+    """What `make` gives for the default options, and for each option turned over that changes it."""
+    usual = default_options(unsigned=unsigned)
+    default, changed = make(usual), {}
+    for option in options_for(unsigned=unsigned):
+        if (other := make(usual ^ {option})) != default:
+            changed[f"{'no' if option in usual else 'with'} {option}"] = other
+    return default, changed
+
+
 def latencies(task: Task, network: Network, table: Table) -> dict[str, float]:
-    full = all_int8(network, table, CPU)
-    models = {
-        "everything": full,
-        "no rewrites": all_int8(task.plain, table_of(task, task.plain, correct_weights=False), CPU),
-    }
-    for option in CPU_OPTIONS:
-        if (model := all_int8(network, table, replace(CPU, options=CPU.options ^ {option}))) != full:
-            models[f"{'no' if option in CPU.options else 'with'} {option}"] = model
+    full, changed = turned_over(lambda chosen: all_int8(network, table, replace(CPU, options=chosen)), unsigned=True)
+    unrewritten = all_int8(task.plain, table_of(task, task.plain, correct_weights=False), CPU)
+    models = {"everything": full, "no rewrites": unrewritten} | changed
     with device_lock("cpu"):
         return referee.latencies(models, rounds=15, feed=task.feed)
 

@@ -10,7 +10,7 @@ from typing import Any
 import common
 import numpy as np
 import referee
-from ablation import TENSORRT, task_of
+from ablation import TENSORRT, task_of, turned_over
 
 from mpsearch.experiment import Target
 from mpsearch.model.rewrite import rewrite
@@ -18,7 +18,6 @@ from mpsearch.plan import Plan
 from mpsearch.quantize.calibrate import calibrate
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.placement import Layout
-from mpsearch.quantize.rules import GPU_OPTIONS, default_options
 from mpsearch.quantize.scales import Scales
 from mpsearch.search.gated import GatedScorer
 from mpsearch.search.judge import Judge
@@ -58,11 +57,9 @@ def options(name: str, scratch: Path) -> dict[str, Any]:
     """The FP16 plan's milliseconds, with each option turned over that changes its graph."""
     task = task_of(common.camvid(name, masks=False, batch=16), scratch)
     layout, plan = plain(rewrite(task.plain, (), task.feed, task.fp32), "fp16")
-    usual, target = default_options(unsigned=False), Target(name="tensorrt")
-    blueprints = {"default": make_blueprint(with_options(layout, usual), plan, target)}
-    for option in GPU_OPTIONS:
-        if (other := make_blueprint(with_options(layout, usual ^ {option}), plan, target)) != blueprints["default"]:
-            blueprints[f"{'no' if option in usual else 'with'} {option}"] = other
+    target = Target(name="tensorrt")
+    usual, changed = turned_over(lambda on: make_blueprint(with_options(layout, on), plan, target), unsigned=False)
+    blueprints = {"default": usual} | changed
     with closing(open_bench(target)[0]) as bench:
         times = bench.time(list(map(bench.build, blueprints.values())), task.feed, rounds=11)
     return {"runtime": str(bench.info), "ms": dict(zip(blueprints, np.median(times, 1).tolist(), strict=True))}

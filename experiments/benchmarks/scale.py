@@ -40,15 +40,10 @@ def deep_model(path: Path, blocks: int = 499) -> Path:
 
 def figures(run: dict[str, Any]) -> dict[str, Any]:
     ends = [trial["seconds"] for trial in run["trials"]]
-    return {
-        "seconds": run["wall_seconds"],
-        "peak_gb": run["peak_gb"],
+    return common.outcome(run) | {
         "trials": len(ends),
         "seconds_a_trial": float(np.median(np.diff(ends))),
         "seconds_to_plan": max(trial["planning_seconds"] for trial in run["trials"]),
-        "speedup": run["best"]["speedup"]["ratio"],
-        "loss": run["best"]["miou_loss"],
-        "layers": run["best"]["layers"],
     }
 
 
