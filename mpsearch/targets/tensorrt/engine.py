@@ -14,7 +14,6 @@ from polygraphy.cuda import DeviceArray
 
 from mpsearch.errors import BuildError
 from mpsearch.files import write_whole
-from mpsearch.model.inputs import random_values
 from mpsearch.targets.base import Kernel
 from mpsearch.targets.tensorrt import device, inspector
 
@@ -79,6 +78,8 @@ class TensorRTEngine:
 
     def _example(self) -> dict[str, np.ndarray]:
         """Random inputs of the shapes that the engine was optimized for."""
+        from mpsearch.model.inputs import random_values  # it imports onnx, which `load` does not need
+
         engine, trt = self._engine, self._trt
         return {
             name: random_values(engine.get_tensor_profile_shape(name, 0)[1], trt.nptype(engine.get_tensor_dtype(name)))
