@@ -136,7 +136,7 @@ class Target(Settings):
     build_timeout: PositiveFloat = 1800
     """Seconds after which a build or a measurement counts as hung."""
     precision_api: Annotated[Literal["graph", "layer"], AnyCase] = "graph"
-    """`layer` sets precisions through ILayer.precision, which only TensorRT 10 has."""
+    """`layer` sets precisions through ILayer.precision, which TensorRT 8 and 10 have."""
 
 
 class Calibration(Settings):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from mpsearch import interrupts
-from mpsearch.data.split import Split, split_images
+from mpsearch.data.split import Split
 from mpsearch.experiment import Experiment
 from mpsearch.files import digest
 from mpsearch.model.rewrite import rewrite
@@ -58,8 +58,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         if not experiment.storage and is_finished(folder, request):
             say("This search has finished, and nothing has changed since.")
             return
-        calibrated_on = task.calibration.digests if task.calibration else ()
-        first_split = split_images(task.samples.digests, calibrated_on, experiment.search.seed)
+        first_split = task.split()
 
         say("Running the FP32 reference")
         judge = Judge.on(bench, task)

@@ -1,12 +1,15 @@
 """An experiment's model and data, loaded and checked against each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpsearch.data.dataset import list_images, make_metric
+import numpy as np
+
+from mpsearch.data.dataset import check_reference, list_images, make_metric
 from mpsearch.data.metrics import Metric
 from mpsearch.data.samples import Samples, list_items, spool
-from mpsearch.data.split import Split, spread
+from mpsearch.data.split import Split, split_images, spread
 from mpsearch.errors import InputError
 from mpsearch.experiment import Experiment
 from mpsearch.model import paddle
@@ -36,6 +39,14 @@ class Task:
     @property
     def samples(self) -> Samples:
         return self.metric.samples
+
+    def split(self) -> Split:
+        calibrated_on = self.calibration.digests if self.calibration else ()
+        return split_images(self.samples.digests, calibrated_on, self.experiment.search.seed)
+
+    def check_reference(self, indices: Sequence[int], tallies: np.ndarray) -> None:
+        """Stops unless FP32's answers on these images mean something."""
+        check_reference(self.metric, tallies)
 
     def calibration_set(self, split: Split) -> tuple[Samples, list[int]]:
         samples = self.calibration or self.samples

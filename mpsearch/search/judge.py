@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from mpsearch.data.dataset import check_reference
 from mpsearch.errors import BuildError, InputError
 from mpsearch.model.prepare import relative_error
 from mpsearch.plan import Plan
@@ -47,7 +46,7 @@ class Judge:
         for name, expected in self.task.fp32.items():
             if (difference := relative_error(found[name], expected)) > MAX_FP32_ERROR:
                 raise BuildError(f"{self.bench.info} gets the FP32 model wrong: '{name}' is off by {difference:.1%}.")
-        check_reference(self.task.metric, self.reference(indices))
+        self.task.check_reference(indices, self.reference(indices))
 
     def reference(self, indices: Sequence[int]) -> np.ndarray:
         """FP32's tallies. It runs once on each image, and its answers are kept for scoring others."""
