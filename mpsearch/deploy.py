@@ -12,7 +12,7 @@ from mpsearch.errors import BuildError, InputError
 from mpsearch.experiment import Target
 from mpsearch.report.summary import read_summary
 from mpsearch.report.text import deployable
-from mpsearch.targets.processor import lacks_vnni, processor_name
+from mpsearch.targets.processor import lacks_vnni, saturates
 from mpsearch.targets.runtimes import open_runtime
 from mpsearch.targets.tensorrt import device
 
@@ -27,8 +27,8 @@ class Model:
         library = summary["runtime"]["library"].lower().replace("-", "_").replace(" ", "")
         path, built_by = folder / deployable(summary), "{library} {version} for {device}".format(**summary["runtime"])
         cure = "Build it here with `mpsearch build plan.yaml`."
-        full_weights = not self._on_gpu and "int8" in summary["best"]["layers"] and not lacks_vnni(built_by)
-        if full_weights and lacks_vnni(processor_name()):
+        bounded = self._on_gpu or summary.get("bounded_weights") or lacks_vnni(built_by)
+        if not bounded and "int8" in summary["best"]["layers"] and saturates():
             raise BuildError(f"{path}, built by {built_by}, would give wrong answers here, without VNNI. {cure}")
         try:
             self._engine = open_runtime(library, settings).load(path.read_bytes())

@@ -73,11 +73,12 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         settings = experiment.calibration
         if experiment.target.precision_api == "layer":  # TensorRT then rounds the picture itself
             settings = settings.model_copy(update={"exact_pixels": False})
-        calibrate = partial(
-            cached_table, samples=samples, indices=indices, known=task.known, limits=rules.weight_limits
-        )
+        calibrate = partial(cached_table, samples=samples, indices=indices, known=task.known, paired=rules.unsigned)
         stored = study.once("table", partial(calibrate, network, settings=settings))
         table = Table.parse(stored, "The study's calibration table")
+        if rules.unsigned and table.saturates:  # a study of version 0.1
+            stored = calibrate(network, settings=settings)
+            table = Table.parse(stored, "The calibration table")
         scales = Scales(equalize(network, table.gains), table, settings, unsigned=rules.unsigned)
         layout = Layout(scales, rules, held=pins.keys() - network.layers.keys())
         space = make_space(layout, experiment.precisions, pins)

@@ -17,9 +17,11 @@ from mpsearch.experiment import Experiment
 from mpsearch.files import digest
 from mpsearch.model.inputs import random_feed, resolve_inputs
 from mpsearch.model.network import annotate
+from mpsearch.model.prequantized import KnownScales
 from mpsearch.model.source import Source, load_source
 from mpsearch.plan import Plan, Precision, match
 from mpsearch.progress import Progress
+from mpsearch.quantize.calibrate import cached_table
 from mpsearch.quantize.placement import Layout
 from mpsearch.quantize.rules import options_for
 from mpsearch.quantize.scales import Scales
@@ -87,10 +89,19 @@ def rebuild(
         plan = Plan({name: wanted[name] for name in network.layers})
         rules = find_rules(bench, network, set(plan.values()))
         if bench.info.target == saved.target:
-            known = options_for(unsigned=rules.unsigned)
-            if unknown := [option for option in saved.options if option not in known]:
-                raise InputError(f"{plan_path}: '{unknown[0]}' is not an option. {suggest(unknown[0], known)}")
+            offered = options_for(unsigned=rules.unsigned)
+            if unknown := [option for option in saved.options if option not in offered]:
+                raise InputError(f"{plan_path}: '{unknown[0]}' is not an option. {suggest(unknown[0], offered)}")
             rules = replace(rules, options=frozenset(saved.options))
+        held_out = set(summary.get("held_out_images", ()))
+        unseen = [image in held_out for image in task.samples.digests] if task else []
+        split = Split(*([index for index, kept in enumerate(unseen) if kept == side] for side in (False, True)))
+        if task and split.search and rules.unsigned and table.saturates:
+            progress.say("Rounding the weights again, for this target")
+            settings = experiment.calibration.model_copy(update={"equalize": False})  # the prepared model already is
+            known = KnownScales({name: tuple(span.tolist()) for name, span in table.known_ranges.items()})
+            stored = cached_table(network, *task.calibration_set(split), settings, known, paired=True)
+            table = Table.parse(stored, "The calibration table")
         layout = Layout(
             Scales(network, table, experiment.calibration, unsigned=rules.unsigned), rules, wanted.keys() - plan.keys()
         )
@@ -104,8 +115,6 @@ def rebuild(
         if task is None:
             record = replace(record, outcome=Outcome(_without_images(bench, candidate), {}), unchecked=unchecked)
         else:
-            held_out = set(summary.get("held_out_images", ()))
-            split = Split([], [index for index, image in enumerate(task.samples.digests) if image in held_out])
             judge = Judge.on(bench, task)
             judge.check_fp32(range(len(task.samples)))
             outcome = verify(judge, [candidate], (), split=split, budget=None, fp16=rules.fp16)

@@ -11,6 +11,7 @@ from mpsearch.report.folder import STUDY, RunFolder
 from mpsearch.report.summary import SUMMARY, read_summary
 from mpsearch.search.study import Study, server_url
 from mpsearch.targets.base import RuntimeInfo
+from mpsearch.targets.processor import lacks_vnni
 from mpsearch.task import Task
 
 
@@ -26,10 +27,20 @@ def identify(task: Task, network: Network, runtime: RuntimeInfo, rules: Rules, p
         "settings": digest(
             experiment.target.model_dump(include={"workspace_mb", "optimization_level", "precision_api"}),
             experiment.calibration.model_dump(exclude={"tensorrt_cache"}),
-            [task.known.ranges, rules.fp16, sorted(map(str, rules.forms.items()))],
+            [task.known.ranges, rules.fp16, _forms_key(rules, runtime)],
             [dict(pins), sorted({"fp32", *experiment.precisions})],
         ),
     }
+
+
+def _forms_key(rules: Rules, runtime: RuntimeInfo) -> list[str]:
+    """Stored studies are found by this very text. Its weight limits are those that version 0.1 gave the processor."""
+    narrow = ("conv", "matmul") if lacks_vnni(runtime.device) else ()
+    return sorted(
+        f"(({precision!r}, {kind!r}), Form(float_type={form.float_type!r}, per_channel={form.per_channel}, "
+        f"weight_limit={63 if kind in narrow else 127}))"
+        for (precision, kind), form in rules.forms.items()
+    )
 
 
 def is_finished(folder: RunFolder, request: str) -> bool:

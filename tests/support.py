@@ -78,7 +78,7 @@ def laid_out(model, rules, items=None, inputs=(), settings=None, held=()):
         feed = samples.feed(samples.batches(range(len(samples)))[0])
         plain, known = prepare(model, resolved, feed)
         network = rewrite(plain, held, feed, run_fp32(plain, feed))
-        table = calibrate(network, samples, range(len(samples)), settings, known, rules.weight_limits)
+        table = calibrate(network, samples, range(len(samples)), settings, known, paired=rules.unsigned)
     scales = Scales(equalize(network, table.gains), table, settings, unsigned=rules.unsigned)
     return Layout(scales, rules, held), feed
 

@@ -209,16 +209,18 @@ def test_a_metric_file_and_a_dynamic_range(small):
         loaded(np.zeros((3, 3, 64, 64), "f"))
 
 
-def test_a_model_made_with_vnni_is_refused_where_it_would_saturate(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpsearch.deploy.processor_name", lambda: "Old (avx2)")
+def test_an_earlier_export_is_refused_where_it_would_saturate(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpsearch.deploy.saturates", lambda: True)
     folder = shutil.copytree(finished.folder, tmp_path / "run")
 
-    def load(made_on):
+    def load(made_on, **more):
         runtime = finished.summary["runtime"] | {"device": f"{made_on}, 1 thread"}
-        (folder / "summary.json").write_text(json.dumps(finished.summary | {"runtime": runtime}))
+        earlier = {key: value for key, value in finished.summary.items() if key != "bounded_weights"}
+        (folder / "summary.json").write_text(json.dumps(earlier | {"runtime": runtime} | more))
         return mpsearch.load(folder)
 
     assert load("Other (avx512f)")(np.zeros((1, 3, 128, 160), "f")).shape == (1, 5, 128, 160)
+    assert load("New (avx512_vnni)", bounded_weights=finished.summary["bounded_weights"])
     with pytest.raises(mpsearch.MpsearchError, match="without VNNI"):
         load("New (avx512_vnni)")
 

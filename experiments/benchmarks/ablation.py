@@ -3,7 +3,7 @@ all-INT8 TensorRT graph beside ModelOpt's, both run on ONNX Runtime."""
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +21,6 @@ from mpsearch.files import device_lock
 from mpsearch.model.network import Network
 from mpsearch.model.rewrite import rewrite
 from mpsearch.model.source import load_source
-from mpsearch.model.weights import Kind
 from mpsearch.quantize.calibrate import calibrate
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.placement import Layout
@@ -36,7 +35,6 @@ T = TypeVar("T")
 CPU, TENSORRT = (
     Rules(u, False, {("int8", k): Form() for k in KINDS}, default_options(unsigned=u)) for u in (True, False)
 )
-NO_VNNI = replace(CPU, forms=CPU.forms | {("int8", kind): Form(weight_limit=63) for kind in ("conv", "matmul")})
 
 
 def all_int8(network: Network, table: Table, rules: Rules, method: str = "error") -> bytes:
@@ -49,9 +47,9 @@ def task_of(settings: dict[str, Any], scratch: Path) -> Task:
     return load_task(experiment, load_source(experiment.model), scratch)
 
 
-def table_of(task: Task, network: Network, limits: Mapping[Kind, int] = {}, **settings: bool) -> Table:
+def table_of(task: Task, network: Network, *, paired: bool = True, **settings: bool) -> Table:
     samples, indices = task.calibration_set(Split(list(range(len(task.samples))), []))
-    return calibrate(network, samples, indices, Calibration(**settings), task.known, limits)
+    return calibrate(network, samples, indices, Calibration(**settings), task.known, paired=paired)
 
 
 def turned_over(make: Callable[[frozenset[str]], T], *, unsigned: bool) -> tuple[T, dict[str, T]]:
@@ -79,9 +77,7 @@ def losses(name: str, task: Task, network: Network, table: Table) -> dict[str, f
         "no weight correction": all_int8(network, table_of(task, network, correct_weights=False), CPU),
         "no exact pixels": all_int8(network, table_of(task, network, exact_pixels=False), CPU),
         **{f"{method} ranges": all_int8(network, table, CPU, method) for method in ("minmax", "percentile", "entropy")},
-        "7-bit weights": all_int8(network, table_of(task, network, NO_VNNI.weight_limits), NO_VNNI),
-        "7-bit weights, not corrected": all_int8(network, table, NO_VNNI),
-        "TensorRT graph": all_int8(network, table, TENSORRT),
+        "TensorRT graph": all_int8(network, table_of(task, network, paired=False), TENSORRT),
     }
     for method in ("entropy", "max") if "MODELOPT_PYTHON" in os.environ and name in referee.MODELS else ():
         path, _ = make_peer(f"modelopt-{method}", name, os.environ["MODELOPT_PYTHON"])

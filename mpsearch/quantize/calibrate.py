@@ -1,6 +1,6 @@
 """Makes the calibration table, or finds it in the cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -26,7 +26,8 @@ def cached_table(
     indices: Sequence[int],
     settings: Calibration,
     known: KnownScales,
-    limits: Mapping[weights.Kind, int],
+    *,
+    paired: bool,
 ) -> bytes:
     """The key covers all that the table depends on. The method is not in it: one table serves all four."""
     key = digest(
@@ -34,12 +35,12 @@ def cached_table(
         network.serialize(),
         [entry.shape.opt for entry in network.inputs],
         samples.identity(indices),
-        [settings.equalize, settings.correct_weights, settings.exact_pixels, known.ranges, known.weights, limits],
+        [settings.equalize, settings.correct_weights, settings.exact_pixels, known.ranges, known.weights, paired],
     )
     path = CACHE / f"table-{key[:24]}.npz"
     if not path.is_file():
         with device_lock("cpu"):
-            write_whole(path, calibrate(network, samples, indices, settings, known, limits).serialize())
+            write_whole(path, calibrate(network, samples, indices, settings, known, paired=paired).serialize())
     content = path.read_bytes()
     Table.parse(content, path)
     return content
@@ -51,9 +52,10 @@ def calibrate(
     indices: Sequence[int],
     settings: Calibration,
     known: KnownScales,
-    limits: Mapping[weights.Kind, int] = {},
+    *,
+    paired: bool = False,
 ) -> Table:
-    """`limits` holds the largest weight level for the kinds of layer where it is not 127."""
+    """With `paired`, weights keep to the bound on pairs that x86 processors without VNNI need."""
     table = Table()
     free = not (known.ranges or known.weights)  # the user's scales are for the tensors as they are
     if settings.equalize and free:
@@ -70,18 +72,17 @@ def calibrate(
             table.histograms[name] = np.array([np.flatnonzero(counts), counts[counts > 0]], np.uint32)
     table.known_ranges.update({name: np.array(span) for name, span in known.ranges.items() if name in table.histograms})
     for name, node in network.layers.items():
-        if (kind := weights.kind(node)) and weights.has_weights(node) and node.inputs[0].name in table.histograms:
+        if weights.has_weights(node) and node.inputs[0].name in table.histograms:
             wanted = settings.exact_pixels and free and may_read_pixels(node)
             if wanted and (pixels := Pixels.find(np.concatenate(found.pictures[node.inputs[0].name]))):
                 table.pixel_grids[name] = np.array([pixels.steps, pixels.centres])
             moments = found.moments[node.inputs[0].name, weights.channel_axis(node)]
-            top = limits.get(kind, 127)
-            _round(table, node, moments, known.weights.get(name), top, correct=settings.correct_weights)
+            _round(table, node, moments, known.weights.get(name), paired=paired, correct=settings.correct_weights)
     return table
 
 
 def _round(
-    table: Table, node: gs.Node, moments: statistics.Moments, given: list[float] | None, top: int, *, correct: bool
+    table: Table, node: gs.Node, moments: statistics.Moments, given: list[float] | None, *, paired: bool, correct: bool
 ) -> None:
     matrix, mean = weights.matrix(node), moments.mean
     kernel = tuple(node.inputs[1].shape[2:]) if node.op == "Conv" else ()
@@ -90,14 +91,16 @@ def _round(
     if pixels := table.pixels(node.name):
         matrix, mean = matrix * pixels.stretch[:, None], mean / pixels.stretch
         covariance = None if covariance is None else covariance / np.outer(pixels.stretch, pixels.stretch)
-    scales = rounding.weight_scales(matrix, top)
+    scales = rounding.weight_scales(matrix, paired=paired)
     if given and len(given) in (1, len(scales)) and min(given) > 0:
         own = np.broadcast_to(np.array(given, np.float32), scales.shape)
         steps = rounding.in_steps(matrix, own)
-        if np.abs(steps - np.rint(steps).clip(-top - 1, top)).max() < 0.01:  # still on the user's grid, which fits
+        on_grid = np.abs(steps - np.rint(steps).clip(-128, 127)).max() < 0.01
+        if on_grid and not (paired and rounding.saturates(np.rint(steps))):
             scales, correct = own, False
     steps = rounding.in_steps(matrix, scales)
-    levels = rounding.round_weights(steps, kernel, covariance, top) if correct else np.rint(steps).astype(np.int8)
+    levels = rounding.round_weights(steps, kernel, covariance, paired=paired) if correct else np.rint(steps)
+    levels = levels.astype(np.int8)
     error = rounding.in_steps(levels - steps, 1 / scales)
     table.weight_levels[node.name], table.weight_scales[node.name] = levels, scales
     table.weight_noise[node.name] = np.array(

@@ -11,11 +11,33 @@ from scipy.linalg import cholesky, solve_triangular
 NEIGHBOUR_CORRELATION = 0.7
 DAMPING = 0.02
 MAX_TAPS = 121
+TOP = 127
+PAIR_TOP = 128  # times the largest activation, 255, this still fits in 16 bits
 
 
-def weight_scales(matrix: np.ndarray, top: float) -> np.ndarray:
+def pair_starts(shape: tuple[int, ...]) -> np.ndarray:
+    """Which of an output's weights, ordered by tap and then by input, an x86 processor multiplies together with the
+    next. Without VNNI, it adds the two products in 16 bits. An odd number of inputs pairs up one way when it is padded
+    and another when it is not, and the depthwise kernel has no pairs."""
+    _, outputs, inputs, taps = shape
+    return np.arange(0, 0 if outputs == inputs == 1 < shape[0] else inputs * taps - 1, 2 - inputs % 2)
+
+
+def largest_pairs(matrix: np.ndarray) -> np.ndarray:
+    """For each output channel, the largest magnitude that two paired weights add up to."""
+    rows, first = matrix.swapaxes(2, 3).reshape(-1, matrix[0, 0].size), pair_starts(matrix.shape)
+    return np.abs(np.add(rows[:, first], rows[:, first + 1], dtype=np.float32)).max(1, initial=0)
+
+
+def saturates(levels: np.ndarray) -> bool:
+    return bool(largest_pairs(levels).max() > PAIR_TOP)
+
+
+def weight_scales(matrix: np.ndarray, top: float = TOP, *, paired: bool = False) -> np.ndarray:
     """One for each output channel. Where FP16 can hold a scale at all, it holds it exactly."""
     scales = np.abs(matrix).max(axis=(2, 3)).ravel() / top
+    if paired:  # a step is left over, since both may round up
+        scales = np.maximum(scales, largest_pairs(matrix) / (PAIR_TOP - 1))
     scales = np.where(scales > 1e-30, scales, 2**-14).astype(np.float32)  # a dead channel's scale still rounds its bias
     return np.where(
         (scales > 2**-14) & (scales < 2**15), (scales * (1 + 2**-10)).clip(max=2**15).astype(np.float16), scales
@@ -41,7 +63,9 @@ def _handing_on(covariance: np.ndarray) -> np.ndarray:
     return (inverse / np.diag(inverse)[:, None]).astype(np.float32)
 
 
-def round_weights(steps: np.ndarray, kernel: tuple[int, ...], covariance: np.ndarray | None, top: int) -> np.ndarray:
+def round_weights(
+    steps: np.ndarray, kernel: tuple[int, ...], covariance: np.ndarray | None, *, paired: bool = False
+) -> np.ndarray:
     """`steps` is (groups, outputs, inputs, taps), in units of each channel's scale. `covariance` is between inputs."""
     groups, outputs, inputs, taps = steps.shape
     wanted = np.ascontiguousarray(steps.reshape(groups * outputs, inputs, taps).T, np.float32)
@@ -49,14 +73,21 @@ def round_weights(steps: np.ndarray, kernel: tuple[int, ...], covariance: np.nda
     between_taps = _handing_on(tap_correlation(kernel)) if 1 < taps <= MAX_TAPS and kernel else None
     between_inputs = None if covariance is None else np.ascontiguousarray(_handing_on(covariance).T)
     errors = np.empty_like(wanted[0])
+    in_order = levels.reshape(taps * inputs, -1)
+    seconds = set((pair_starts(steps.shape) + 1).tolist()) if paired else set()
     for tap in range(taps):
-        if between_inputs is None:
-            levels[tap] = np.rint(wanted[tap]).clip(-top, top)
+        if between_inputs is None and not seconds:
+            levels[tap] = np.rint(wanted[tap]).clip(-TOP, TOP)
         else:
-            for row in range(inputs):
-                value = wanted[tap, row] - between_inputs[row, :row] @ errors[:row]
-                levels[tap, row] = np.minimum(np.maximum(np.rint(value), -top), top)
-                errors[row] = value - levels[tap, row]
+            for row, place in enumerate(range(tap * inputs, (tap + 1) * inputs)):
+                value = wanted[tap, row]
+                if between_inputs is not None:
+                    value = value - between_inputs[row, :row] @ errors[:row]
+                level = np.minimum(np.maximum(np.rint(value), -TOP), TOP)
+                if place in seconds:
+                    partner = in_order[place - 1]
+                    level = np.minimum(np.maximum(level + partner, -PAIR_TOP), PAIR_TOP) - partner
+                in_order[place], errors[row] = level, value - level
         if between_taps is not None:
             wanted[tap + 1 :] -= between_taps[tap, tap + 1 :, None, None] * (wanted[tap] - levels[tap])
     return levels.T.reshape(steps.shape).astype(np.int8)

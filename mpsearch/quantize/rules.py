@@ -13,11 +13,9 @@ class Form:
 
     float_type: Precision = "fp32"  # of the scales, the bias and the output
     per_channel: bool = True
-    weight_limit: int = 127
 
     def __str__(self) -> str:
-        extras = ["per-tensor weights"] * (not self.per_channel) + ["7-bit weights"] * (self.weight_limit < 127)
-        return ", ".join([f"{self.float_type.upper()} scales", *extras])
+        return f"{self.float_type.upper()} scales" + ("" if self.per_channel else ", per-tensor weights")
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,6 @@ class Rules:
     fp16: bool = False
     forms: Mapping[tuple[Precision, Kind], Form] = field(default_factory=dict)
     options: frozenset[str] = frozenset()
-
-    @property
-    def weight_limits(self) -> dict[Kind, int]:
-        """For the kinds of layer whose INT8 weights cannot use all 8 bits."""
-        return {kind: form.weight_limit for (_, kind), form in self.forms.items() if form.weight_limit < 127}
 
 
 # Choices that change speed and not the plan, each with the operator that it concerns. The search times each one that

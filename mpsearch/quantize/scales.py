@@ -157,9 +157,9 @@ class Scales:
         if pixels := self.table.pixels(node.name):
             matrix = matrix * pixels.stretch[:, None]
         levels, scales = self.table.weight_levels[node.name], self.table.weight_scales[node.name]
-        top = FP8_MAX if precision == "fp8" else form.weight_limit
-        fits = precision == "int8" and levels.min() >= -top - 1 and levels.max() <= top  # not so from another processor
-        wanted = scales if fits else rounding.weight_scales(matrix, top)
+        top = FP8_MAX if precision == "fp8" else rounding.TOP
+        fits = precision == "int8" and not (self.unsigned and rounding.saturates(levels))  # not so from another target
+        wanted = scales if fits else rounding.weight_scales(matrix, top, paired=self.unsigned)
         wanted = wanted if form.per_channel else np.full_like(wanted, wanted.max())
         if form.float_type == "fp16":
             wanted = np.maximum(wanted, SMALLEST_FP16).astype(np.float16).astype(np.float32)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mpsearch.errors import InputError
 from mpsearch.files import FORMAT_VERSION, check_format
+from mpsearch.quantize import rounding
 from mpsearch.quantize.histogram import Histogram
 from mpsearch.quantize.pixels import Pixels
 
@@ -35,6 +36,11 @@ class Table:
     def pixels(self, layer: str) -> Pixels | None:
         """Such a layer's weight levels and input means are those of the stretched picture."""
         return Pixels(*self.pixel_grids[layer]) if layer in self.pixel_grids else None
+
+    @property
+    def saturates(self) -> bool:
+        """Whether its weights were rounded without the bound that an x86 processor without VNNI needs."""
+        return any(map(rounding.saturates, self.weight_levels.values()))
 
     def serialize(self) -> bytes:
         arrays = {"format_version": np.array(FORMAT_VERSION)}

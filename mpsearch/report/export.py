@@ -53,6 +53,7 @@ def export(folder: RunFolder, record: Record, experiment: Experiment, table: byt
         files["calibration.cache"] = calibration_cache.write(settings.ranges, record.runtime.version)
         files["trtexec.sh"] = calibration_cache.trtexec(PREPARED, "calibration.cache", settings, shapes)
     summary = describe(record) | {"experiment": files["experiment.yaml"]}
+    summary["bounded_weights"] = layout.rules.unsigned
     summary["plugins"] = [str(plugin) for plugin in experiment.target.plugins]
     if record.searched.stopped:
         files["trials.csv"] = _trials_csv(record, summary)

@@ -64,8 +64,8 @@ def _forms(bench: Bench, precision: Precision, kind: Kind) -> list[Form]:
     """The best first."""
     if precision not in EIGHT_BIT or bench.settings.precision_api == "layer":
         return [Form()] * (precision != "fp8" or bench.settings.precision_api != "layer")
-    if bench.info.target == "onnxruntime":  # without VNNI, products of full 8-bit weights saturate
-        return [Form(), Form(weight_limit=63)] * (precision == "int8")
+    if bench.info.target == "onnxruntime":
+        return [Form()] if precision == "int8" else []
     if precision == "fp8" and kind in ("grouped conv", "transposed conv"):
         return []
     return [Form("fp16"), Form("fp32")] + [Form("fp16", per_channel=False)] * (kind == "conv")

@@ -17,5 +17,17 @@ def processor_name() -> str:
 
 
 def lacks_vnni(name: str) -> bool:
-    """On such an x86 processor, products of full 8-bit weights saturate."""
     return "(avx2)" in name or "(avx512f)" in name
+
+
+def saturates() -> bool:
+    """Whether ONNX Runtime, on this processor, clips the sum of two 8-bit products to 16 bits."""
+    import numpy as np
+    import onnx
+
+    from mpsearch.model.session import session
+
+    text = "g (uint8[8,8] a, int8[8,8] b) => (int32[8,8] y) { y = MatMulInteger(a, b) }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 13]> {text}')
+    (sums,) = session(model).run(None, {"a": np.full((8, 8), 255, np.uint8), "b": np.full((8, 8), 127, np.int8)})
+    return bool((sums != 8 * 255 * 127).any())

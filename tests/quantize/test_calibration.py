@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ from mpsearch.model.source import load_source
 from mpsearch.quantize import rounding, table
 from mpsearch.quantize.calibrate import cached_table
 from mpsearch.quantize.histogram import Histogram, bin_counts
-from mpsearch.quantize.rules import Form
 from mpsearch.quantize.write import write
 from mpsearch.task import load_task
 from tests.support import CPU, GPU, everywhere, execute, laid_out, parse
@@ -49,26 +47,9 @@ def test_corrected_rounding_adds_less_noise_than_nearest():
     covariance, steps = mixing @ mixing.T + 0.1 * np.eye(32), random.uniform(-100, 100, (1, 16, 32, 9))
     corrected, nearest = (
         rounding.output_power(levels - steps, (3, 3), covariance)
-        for levels in (rounding.round_weights(steps, (3, 3), covariance, 127), np.rint(steps))
+        for levels in (rounding.round_weights(steps, (3, 3), covariance), np.rint(steps))
     )
     assert corrected < 0.3 * nearest
-
-
-def test_seven_bit_weights_are_corrected_too_and_an_eight_bit_table_still_fits():
-    random = np.random.default_rng(0)
-    model = parse("(float[1,32,16,16] x) => (float y)", "y = Conv(x, w)", w=(16, 32, 1, 1))
-    mixing = random.normal(size=(32, 4))
-    items = [
-        {"x": np.einsum("cf,nfhw->nchw", mixing, random.normal(size=(1, 4, 16, 16))).astype("f")} for _ in range(8)
-    ]
-    narrow, errors = Form(weight_limit=63), []
-    for rules in (replace(CPU, forms={("int8", "conv"): narrow}), CPU):
-        layout, _ = laid_out(model, rules, items)
-        (node,) = layout.network.layers.values()
-        rounded = layout.scales.weights(node, "int8", narrow)
-        assert np.abs(rounded.levels).max() == 63
-        errors.append(np.linalg.norm((rounded.values[0, :, :, 0] - node.inputs[1].values[:, :, 0, 0]) @ mixing))
-    assert errors[0] < errors[1] / 2
 
 
 def test_equalizing_rescues_uneven_channels():
@@ -111,10 +92,10 @@ def test_only_layers_that_overflow_are_kept_from_fp16():
 
 
 def test_a_table_is_reused_only_for_the_same_model_data_and_preprocessing(small, tmp_path_factory):
-    def tables_after(limits=None, **changes):
+    def tables_after(paired=False, **changes):
         experiment = yamlfile.load(small(**changes), Experiment)
         task = load_task(experiment, load_source(experiment.model), tmp_path_factory.mktemp("scratch"))
-        cached_table(task.plain, task.samples, range(4), experiment.calibration, task.known, limits or {})
+        cached_table(task.plain, task.samples, range(4), experiment.calibration, task.known, paired=paired)
         return len(list(Path("calib").glob("table-*")))
 
     assert tables_after() == tables_after() == tables_after(calibration={"method": "entropy"}) == 1
@@ -126,7 +107,7 @@ def test_a_table_is_reused_only_for_the_same_model_data_and_preprocessing(small,
     model.graph.initializer[0].raw_data = bytes(len(model.graph.initializer[0].raw_data))
     onnx.save(model, "model.onnx")
     assert tables_after() == 5
-    assert tables_after(limits={"conv": 63}) == 6
+    assert tables_after(paired=True) == 6
 
 
 def test_a_newer_table_is_refused_by_name(monkeypatch):

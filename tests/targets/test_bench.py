@@ -42,7 +42,9 @@ def test_the_cpu_builds_each_layer_as_planned(bench, seed):
         assert attribute(engine.do(jobs.kernels, feed), layout).built == plan
 
 
-def test_the_probe_tells_real_kernels_from_fallbacks_and_wrong_numbers(bench):
-    assert probe.try_form(bench, "int8", "conv", Form(weight_limit=63)) == probe.WORKS
+def test_the_probe_tells_real_kernels_from_fallbacks_and_wrong_numbers(bench, monkeypatch):
+    assert probe.try_form(bench, "int8", "conv", Form()) == probe.WORKS
     assert probe.try_form(bench, "int8", "transposed conv", Form()) == "falls back to FP32"
-    assert probe.try_form(bench, "int8", "conv", Form(weight_limit=1, per_channel=False)).startswith("wrong")
+    network, table, feed, expected = probe._tiny("conv")
+    monkeypatch.setattr(probe, "_tiny", lambda *_: (network, table, feed, 1.2 * expected))
+    assert probe.try_form(bench, "int8", "conv", Form()).startswith("wrong")
