@@ -6,12 +6,12 @@ from contextlib import closing
 from mpsearch.errors import MpsearchError
 from mpsearch.experiment import Target
 from mpsearch.targets.bench import Bench
-from mpsearch.targets.choose import INSTALL, TENSORRT_LIBRARIES, installed, open_tensorrt
+from mpsearch.targets.choose import TENSORRT_LIBRARIES, how_to_install, installed, open_tensorrt
 from mpsearch.targets.probe import Finding, survey
 
 
 def examine() -> Iterator[tuple[str, list[Finding]]]:
-    """A title and its findings for each runtime. TensorRT 10 also gets a self-test of its layer-level API."""
+    """A title and its findings for each runtime. The layer-level API, where there is one, is tested too."""
     for library in TENSORRT_LIBRARIES:
         if not installed(library):
             yield f"{library}: not installed.", []
@@ -19,13 +19,13 @@ def examine() -> Iterator[tuple[str, list[Finding]]]:
         try:
             with closing(open_tensorrt(library, Target())) as bench:
                 yield str(bench.info), list(survey(bench))
-            if library == "tensorrt" and bench.info.version.startswith("10."):
+            if bench.features.layer_api:
                 with closing(Bench(library, Target(name="tensorrt", precision_api="layer"))) as bench:
                     yield f"{bench.info}, through the layer-level API", list(survey(bench))
         except MpsearchError as error:
             offline = " It can still build for another machine: mpsearch build --gpu." * (library == "tensorrt_rtx")
             yield f"{library} is installed but cannot run here: {str(error).rstrip('.')}.{offline}", []
     if not any(map(installed, TENSORRT_LIBRARIES)):
-        yield f"{INSTALL} to use a GPU.", []
+        yield f"No GPU can be used yet. {how_to_install()}.", []
     with closing(Bench("onnxruntime", Target())) as bench:
         yield str(bench.info), list(survey(bench))

@@ -13,7 +13,8 @@ from mpsearch.model.graph import SEARCHABLE
 from mpsearch.model.inputs import random_feed, resolve_inputs
 from mpsearch.model.source import load_source
 from mpsearch.targets import jobs
-from mpsearch.targets.base import Blueprint, Kernel, type_name
+from mpsearch.targets.base import Kernel, type_name
+from mpsearch.targets.blueprint import as_it_is
 from mpsearch.targets.choose import open_bench
 
 SIGNATURE = b"trt"  # a serialized engine starts with a letter and this
@@ -40,9 +41,8 @@ def inspect(
     with file.open("rb") as stream:
         is_engine = stream.read(4)[1:] == SIGNATURE or file.suffix.lower() in (".engine", ".plan", ".trt")
     feed: dict[str, np.ndarray] = {}
-    built: Blueprint | bytes
     if is_engine:
-        built, target = file.read_bytes(), "tensorrt"
+        target = "tensorrt"
     else:
         model = load_source(file).model
         if not (profile or target):
@@ -53,13 +53,13 @@ def inspect(
             raise InputError(
                 str(error).replace("input.shape", "--shape").replace(", or min, opt and max", "")
             ) from None
-        built = Blueprint(model.SerializeToString(), {entry.name: entry.shape for entry in inputs})
         feed = random_feed(inputs)
     try:
         bench, _ = open_bench(Target.model_validate({"name": target or "auto"}))
     except InputError as error:
         cure = " An engine opens only on its own kind of GPU; without one, inspect its ONNX file."
         raise InputError(str(error).rpartition(". ")[0] + "." + cure * is_engine) from None
+    built = file.read_bytes() if is_engine else as_it_is(model, inputs, bench.features.dialect)
     with closing(bench), bench.build(built) as engine:
         try:
             return engine.do(jobs.kernels, feed if profile or bench.info.target == "onnxruntime" else None)

@@ -29,7 +29,7 @@ from mpsearch.search.judge import Judge
 from mpsearch.search.loop import UNFINISHED, Loop
 from mpsearch.search.space import make_space
 from mpsearch.search.study import storage_errors
-from mpsearch.search.tuning import tune_options, with_options
+from mpsearch.search.tuning import tune_options
 from mpsearch.search.verify import short_list, verify
 from mpsearch.targets.choose import more_benches, open_bench
 from mpsearch.targets.probe import find_rules
@@ -40,7 +40,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
     started, say = time.monotonic(), progress.say
     with storage_errors(), claim(output) as folder, ExitStack() as stack:
         source = load_source(experiment.model)
-        bench, why_target = open_bench(experiment.target)
+        bench, why_target = open_bench(experiment.target, progress=progress)
         stack.enter_context(closing(bench))
         others = [stack.enter_context(closing(other)) for other in more_benches(bench, workers)]
         say(f"Target: {bench.info}, {why_target}")
@@ -61,7 +61,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         first_split = task.split()
 
         say("Running the FP32 reference")
-        judge = Judge.on(bench, task)
+        judge = Judge(bench, task)
         judge.check_fp32(first_split.search)
         study = stack.enter_context(closing(open_study(folder, task, identity, say)))
         study.recover(budget)
@@ -71,8 +71,6 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         say(f"Resuming with {done} finished trials" if (done := len(study.trials())) else "Calibrating")
         samples, indices = task.calibration_set(split)
         settings = experiment.calibration
-        if experiment.target.precision_api == "layer":  # TensorRT then rounds the picture itself
-            settings = settings.model_copy(update={"exact_pixels": False})
         calibrate = partial(cached_table, samples=samples, indices=indices, known=task.known, paired=rules.unsigned)
         stored = study.once("table", partial(calibrate, network, settings=settings))
         table = Table.parse(stored, "The study's calibration table")
@@ -82,12 +80,12 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         scales = Scales(equalize(network, table.gains), table, settings, unsigned=rules.unsigned)
         layout = Layout(scales, rules, held=pins.keys() - network.layers.keys())
         space = make_space(layout, experiment.precisions, pins)
-        layout = with_options(layout, study.once_json("options", partial(tune_options, judge, layout, space, say)))
+        layout = layout.with_options(study.once_json("options", partial(tune_options, judge, layout, space, say)))
 
         guide = Guide(study, judge, layout, space, split.search, reference, say)
         anchor_ms = study.once_json("anchor", judge.anchor_ms)
         loop = Loop(study, guide, budget, experiment.search, anchor_ms, started, partial(progress.trial, budget=budget))
-        stopped = loop.run([judge, *(Judge.on(other, task) for other in others)])
+        stopped = loop.run([judge, *(Judge(other, task) for other in others)])
         stack.enter_context(interrupts.put_off(say))
         trials = study.trials()
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from mpsearch.plan import describe
@@ -10,6 +13,8 @@ from mpsearch.plan import describe
 if TYPE_CHECKING:
     from mpsearch.search.budget import Budget
     from mpsearch.search.trial import Trial
+
+FIRST_NOTICE, NEXT_NOTICES = 2, 20  # seconds into a build
 
 
 class Progress:
@@ -20,6 +25,27 @@ class Progress:
         if self._shown:
             print(f"[{time.monotonic() - self._started:5.1f} s] {text}", flush=True)
 
+    @contextmanager
+    def building(self, label: str) -> Iterator[None]:
+        """Says nothing of a quick build."""
+        started, done = time.monotonic(), threading.Event()
+
+        def remind() -> None:
+            wait = FIRST_NOTICE
+            while not done.wait(wait):
+                self.say(f"Building {label}: {time.monotonic() - started:.0f} s so far")
+                wait = NEXT_NOTICES
+
+        reminder = threading.Thread(target=remind, daemon=True)
+        reminder.start()
+        try:
+            yield
+        finally:
+            done.set()
+            reminder.join()
+        if (seconds := time.monotonic() - started) > FIRST_NOTICE:
+            self.say(f"Built {label} in {seconds:.0f} s")
+
     def trial(self, trial: Trial, budget: Budget) -> None:
         result = f"failed: {trial.error}"
         if found := trial.measurement:
@@ -27,3 +53,6 @@ class Progress:
             verdict = f"over after {found.loss.images} images" if found.stopped_early else verdict
             result = f"{found.latency.ms:8.3f} ms  loss {found.loss.value:7.4f}  {verdict}"
         self.say(f"Trial {trial.number:<3} {describe(trial.plan.counts()):<26} {result}")
+
+
+QUIET = Progress(shown=False)

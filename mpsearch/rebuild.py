@@ -74,7 +74,7 @@ def rebuild(
     experiment, missing = _experiment(home, given, target, gpu, summary.get("loss"))
     source = _source(experiment, saved, prepared, summary.get("model", "model"))
 
-    bench, why_target = open_bench(experiment.target, gpu)
+    bench, why_target = open_bench(experiment.target, gpu, progress)
     with closing(bench), claim(output) as folder:
         progress.say(f"Target: {bench.info}, {why_target}")
         unchecked = missing if bench.info.can_run else f"it was built for {bench.info.device}, and not run"
@@ -115,7 +115,7 @@ def rebuild(
         if task is None:
             record = replace(record, outcome=Outcome(_without_images(bench, candidate), {}), unchecked=unchecked)
         else:
-            judge = Judge.on(bench, task)
+            judge = Judge(bench, task)
             judge.check_fp32(range(len(task.samples)))
             outcome = verify(judge, [candidate], (), split=split, budget=None, fp16=rules.fp16)
             record = replace(record, outcome=outcome, task=task, split=split, budget=Budget.of(experiment, task.metric))
@@ -171,9 +171,9 @@ def _source(experiment: Experiment, saved: PlanFile, prepared: bytes, name: str)
 
 
 def _without_images(bench: Bench, candidate: Candidate) -> Checked:
-    with bench.build(make_blueprint(candidate.layout, candidate.plan, bench.settings)) as engine:
+    with bench.build(make_blueprint(candidate.layout, candidate.plan), candidate.name) as engine:
         try:
-            result = Checked(candidate, content=engine.do(jobs.serialize))
+            result = Checked(candidate, files=engine.do(jobs.files))
         except BuildError as error:
             raise BuildError(f"{bench.info} could not build the plan: {error}") from None
         if not bench.info.can_run:

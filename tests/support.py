@@ -21,7 +21,7 @@ from mpsearch.model.rewrite import rewrite
 from mpsearch.quantize.calibrate import calibrate
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.placement import Layout
-from mpsearch.quantize.rules import Form, Rules, default_options
+from mpsearch.quantize.rules import Dialect, Form, Rules, default_options
 from mpsearch.quantize.scales import Scales
 from mpsearch.targets.probe import KINDS
 
@@ -34,6 +34,16 @@ GPU = Rules(
     True,
     {(p, k): Form("fp16" if "conv" in k else "fp32") for k in KINDS for p in ("int8", "fp8")},
     default_options(unsigned=False),
+)
+WEAK, BY_LAYERS = (
+    Rules(
+        False,
+        True,
+        {("int8", k): Form("fp16") for k in KINDS},
+        GPU.options,
+        Dialect(way, 17, frozenset({"HardSwish", "LayerNormalization"})),
+    )
+    for way in ("flags", "layers")
 )
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
 

@@ -48,12 +48,12 @@ def backbone(name: str, images: Path) -> dict[str, Any]:
     return {"model": str(model), "input": preprocessing, "data": {"images": str(images)}, "target": "onnxruntime"}
 
 
-def timed(*arguments: object, cwd: Path | None = None) -> tuple[float, float]:
+def timed(*arguments: object, cwd: Path | None = None, said: Path | None = None) -> tuple[float, float]:
     """Runs a command. Returns its seconds, and the peak of its and its children's summed memory in GB."""
     import psutil
 
     start, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile() as log:
+    with said.open("w+b") if said else tempfile.TemporaryFile() as log:
         process = psutil.Popen(list(map(str, arguments)), cwd=cwd, stdout=log, stderr=log)
         while process.poll() is None:
             try:
@@ -67,16 +67,16 @@ def timed(*arguments: object, cwd: Path | None = None) -> tuple[float, float]:
     return time.perf_counter() - start, peak / 1e9
 
 
-def search(label: str, experiment: dict[str, Any], *, cold: bool = True) -> dict[str, Any]:
+def search(label: str, experiment: dict[str, Any], *, cold: bool = True, output: str = "run") -> dict[str, Any]:
     """`mpsearch run` in a new folder with no caches. Returns its summary, with the whole command's time and memory."""
     folder = WORK / label
     if cold:
         shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "experiment.yaml").write_text(json.dumps(experiment | {"output": "run"}))
-    seconds, memory = timed(*MPSEARCH, "run", "experiment.yaml", cwd=folder)
-    summary = json.loads((folder / "run" / "summary.json").read_text())
-    return summary | {"wall_seconds": seconds, "peak_gb": memory, "folder": folder / "run"}
+    (folder / "experiment.yaml").write_text(json.dumps(experiment | {"output": output}))
+    seconds, memory = timed(*MPSEARCH, "run", "experiment.yaml", cwd=folder, said=folder / f"{output}.log")
+    summary = json.loads((folder / output / "summary.json").read_text())
+    return summary | {"wall_seconds": seconds, "peak_gb": memory, "folder": folder / output}
 
 
 def outcome(run: dict[str, Any]) -> dict[str, Any]:

@@ -22,8 +22,7 @@ ON_CPU = {
 ON_REQUEST = {
     "coordination": "coordination.main",
     "gpu": "gpu.main",
-    "gpu_options": "gpu.main_options",
-    "gated": "gpu.main_gated",
+    "predictions": "gpu.main_predictions",
 }
 
 if __name__ == "__main__":

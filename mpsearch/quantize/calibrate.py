@@ -15,7 +15,7 @@ from mpsearch.model.prequantized import KnownScales
 from mpsearch.quantize import rounding, statistics
 from mpsearch.quantize.equalize import candidates, choose_gains, choose_token_gains, equalize, token_candidates
 from mpsearch.quantize.pixels import Pixels, may_read_pixels
-from mpsearch.quantize.table import Table
+from mpsearch.quantize.table import UNSTRETCHED, Table
 
 PEAK_IMAGES = 32  # gains need only rough ranges
 
@@ -31,7 +31,7 @@ def cached_table(
 ) -> bytes:
     """The key covers all that the table depends on. The method is not in it: one table serves all four."""
     key = digest(
-        FORMAT_VERSION,
+        [FORMAT_VERSION, UNSTRETCHED],
         network.serialize(),
         [entry.shape.opt for entry in network.inputs],
         samples.identity(indices),
@@ -77,18 +77,27 @@ def calibrate(
             if wanted and (pixels := Pixels.find(np.concatenate(found.pictures[node.inputs[0].name]))):
                 table.pixel_grids[name] = np.array([pixels.steps, pixels.centres])
             moments = found.moments[node.inputs[0].name, weights.channel_axis(node)]
-            _round(table, node, moments, known.weights.get(name), paired=paired, correct=settings.correct_weights)
+            for key in (name, name + UNSTRETCHED) if name in table.pixel_grids else (name,):
+                given = known.weights.get(name)
+                _round(table, key, node, moments, given, paired=paired, correct=settings.correct_weights)
     return table
 
 
 def _round(
-    table: Table, node: gs.Node, moments: statistics.Moments, given: list[float] | None, *, paired: bool, correct: bool
+    table: Table,
+    key: str,
+    node: gs.Node,
+    moments: statistics.Moments,
+    given: list[float] | None,
+    *,
+    paired: bool,
+    correct: bool,
 ) -> None:
     matrix, mean = weights.matrix(node), moments.mean
     kernel = tuple(node.inputs[1].shape[2:]) if node.op == "Conv" else ()
     covariance = moments.covariance if len(matrix) == 1 else None
     covariance = covariance if covariance is not None and np.isfinite(covariance).all() else None
-    if pixels := table.pixels(node.name):
+    if pixels := table.pixels(key):
         matrix, mean = matrix * pixels.stretch[:, None], mean / pixels.stretch
         covariance = None if covariance is None else covariance / np.outer(pixels.stretch, pixels.stretch)
     scales = rounding.weight_scales(matrix, paired=paired)
@@ -102,9 +111,9 @@ def _round(
     levels = rounding.round_weights(steps, kernel, covariance, paired=paired) if correct else np.rint(steps)
     levels = levels.astype(np.int8)
     error = rounding.in_steps(levels - steps, 1 / scales)
-    table.weight_levels[node.name], table.weight_scales[node.name] = levels, scales
-    table.weight_noise[node.name] = np.array(
+    table.weight_levels[key], table.weight_scales[key] = levels, scales
+    table.weight_noise[key] = np.array(
         rounding.output_power(error, kernel, covariance) / max(rounding.output_power(matrix, kernel, covariance), 1e-30)
     )
     if correct:
-        table.input_means[node.name] = mean.astype(np.float32)
+        table.input_means[key] = mean.astype(np.float32)

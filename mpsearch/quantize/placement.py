@@ -4,8 +4,8 @@ A layer without weights runs in INT8 when it lies on a path between two INT8 lay
 Otherwise it runs in FP16 if something that feeds it does, and else in FP32.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,12 +17,13 @@ from mpsearch.model import weights
 from mpsearch.model.graph import activations, captured, is_float, producer, scalar
 from mpsearch.plan import EIGHT_BIT, Precision
 from mpsearch.quantize.equalize import FP16_MAX
-from mpsearch.quantize.rules import Form, Rules
+from mpsearch.quantize.rules import ROUND_PIXELS, Form, Rules
 from mpsearch.quantize.scales import SMALLEST_FP16, Scales, moves_values
 
 HEADROOM = 1.25  # other images reach further than the calibration images did
 DEAD = 1e-12  # weights that training has decayed this far may as well be zero
 FP8_ALIGNMENT = 16
+HELPED = {"Add": 2, "AveragePool": 1}  # with their numbers of inputs: TensorRT runs these in INT8 if they read Q/DQ
 NEVER_FP16 = frozenset({"Cast", "CastLike", "Range", "QuantizeLinear", "DequantizeLinear", "Shape", "Size", "Dropout"})
 
 
@@ -45,11 +46,14 @@ class Layout:
     """All about placement that does not depend on the plan. A unit is a node with the activation fused into it."""
 
     def __init__(self, scales: Scales, rules: Rules, held: Collection[str] = ()) -> None:
-        self.scales, self.rules, self.network = scales, rules, scales.network
+        self._given, self.rules, self.network = scales, rules, scales.network
+        rounds_pixels = ROUND_PIXELS in rules.options or rules.dialect.precisions == "layers"
+        self.scales = scales.rounding_pixels if rounds_pixels else scales
         nodes = self.network.nodes
         self.tails = {name: tail for name, node in nodes.items() if (tail := self._tail(node))}
         self.unit_of = {name: name for name in nodes} | {tail.name: name for name, tail in self.tails.items()}
         self.units = {name: node for name, node in nodes.items() if self.unit_of[name] == name}
+        self.makers = {tensor.name: self.unit_of[name] for name, node in nodes.items() for tensor in node.outputs}
         self.overflowing = {name for name, node in nodes.items() if self._overflows(node)}
         self.held = frozenset(held)
         self.decoding = {node.name for tensor in self.network.graph.outputs for node in decoding(tensor)}
@@ -60,6 +64,9 @@ class Layout:
             for source in filter(None, map(producer, activations(node))):
                 self.fed_by[name].append(self.unit_of[source.name])
                 self.feeds[self.unit_of[source.name]].append(name)
+
+    def with_options(self, options: Iterable[str]) -> "Layout":
+        return Layout(self._given, replace(self.rules, options=frozenset(options)), self.held)
 
     def _tail(self, node: gs.Node) -> gs.Node | None:
         if node.op != "Add" and node.name not in self.network.layers:
@@ -90,9 +97,9 @@ class Layout:
     def _follows(self, node: gs.Node) -> bool:
         if node.name in self.network.layers or not activations(node) or not self.calibrated(node):
             return False
-        if not self.rules.unsigned:  # TensorRT carries 8 bits through these by itself, and needs help only at an Add
-            residual = node.op == "Add" and "int8 Add" in self.rules.options and len(activations(node)) == 2
-            return residual or moves_values(node) or node.op == "Concat"
+        if not self.rules.unsigned:  # TensorRT carries 8 bits through these by itself, and needs help at the others
+            helped = len(activations(node)) == HELPED.get(node.op) and f"int8 {node.op}" in self.rules.options
+            return helped or moves_values(node) or node.op == "Concat"
         if node.op == "Resize":
             return moves_values(node) and "int8 Resize" in self.rules.options
         if node.op == "HardSwish":
@@ -140,7 +147,8 @@ class Layout:
         if not self.rules.unsigned and node.name not in self.network.layers:
             # The layer before an Add fuses with it, so only the other operand, the skip, is quantized.
             fused = [t for t in read if len(t.outputs) == 1 and t.inputs and t.inputs[0].name in self.network.layers]
-            read = [tensor for tensor in read if node.op == "Add" and not any(tensor is first for first in fused[:1])]
+            fused = fused[:1] if node.op == "Add" else []
+            read = [tensor for tensor in read if node.op in HELPED and not any(tensor is first for first in fused)]
         sites = [Site("read", node.name, i) for i, tensor in enumerate(node.inputs) if any(tensor is t for t in read)]
         sites += [Site("weights", node.name)] * weights.has_weights(node)
         return sites + [Site("tensor", tensor.name) for tensor in self.outputs(node) if self.rounds_output(node)]
@@ -177,7 +185,21 @@ class Layout:
                 float_types[name] = "fp16" if free else "fp32"
         precisions = {name: eight.get(self.unit_of[name], float_types[name]) for name in float_types}
         sites = {site: precision for name, precision in eight.items() for site in self.sites(self.units[name])}
+        if "share rounding" in self.rules.options:
+            sites |= self._shared(sites, precisions)
         return Placement(precisions, float_types, sites)
+
+    def _shared(self, sites: Mapping[Site, Precision], precisions: Mapping[str, Precision]) -> dict[Site, Precision]:
+        """Where one reader rounds an INT8 layer's output, all do. The layer then writes 8 bits, and no floats."""
+        read = (self.network.nodes[name].inputs[port] for kind, name, port in sites if kind == "read")
+        rounded = {tensor.name for tensor in read if (maker := producer(tensor)) and precisions[maker.name] == "int8"}
+        return {
+            Site("read", name, port): "int8"
+            for name, node in self.units.items()
+            if precisions[name] != "fp8" and node.op not in NEVER_FP16 and name not in self.held
+            for port, tensor in enumerate(node.inputs)
+            if tensor.name in rounded and any(tensor is own for own in activations(node))
+        }
 
 
 def _takes_fp16(node: gs.Node) -> bool:

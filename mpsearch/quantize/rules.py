@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from mpsearch.model.weights import Kind
 from mpsearch.plan import Precision
@@ -19,6 +20,19 @@ class Form:
 
 
 @dataclass(frozen=True)
+class Dialect:
+    """What a runtime's parser reads, and how it is told each layer's precision.
+
+    With `graph`, by casts and Q/DQ. With `flags`, by Q/DQ in an FP32 graph, the builder's flags, and constraints on
+    the float layers. With `layers`, by constraints and each tensor's range alone.
+    """
+
+    precisions: Literal["graph", "flags", "layers"] = "graph"
+    opset: int | None = None  # if it cannot read the prepared model's
+    missing: frozenset[str] = frozenset()  # operators that have to be written out
+
+
+@dataclass(frozen=True)
 class Rules:
     # ONNX Runtime wants unsigned activations, with Q/DQ on a layer's output too. TensorRT wants symmetric ones, on
     # its inputs only.
@@ -26,6 +40,8 @@ class Rules:
     fp16: bool = False
     forms: Mapping[tuple[Precision, Kind], Form] = field(default_factory=dict)
     options: frozenset[str] = frozenset()
+    dialect: Dialect = Dialect()
+    plain: bool = False  # the builder's own defaults apply, as in a user's plain build
 
 
 # Choices that change speed and not the plan, each with the operator that it concerns. The search times each one that
@@ -40,8 +56,12 @@ CPU_OPTIONS = {f"int8 {op}": op for op in FOLLOWING} | {
     "inner resize by matmul": "Resize",
     "unfused layer norm": "LayerNormalization",
 }
+ROUND_PIXELS = "round pixels"  # like any other tensor, which loses a little and spares restoring them
 GPU_OPTIONS = {
+    ROUND_PIXELS: "Conv",
     "int8 Add": "Add",
+    "int8 AveragePool": "AveragePool",
+    "share rounding": "Conv",
     "argmax by planes": "ArgMax",
     "global pool as window": "GlobalAveragePool",
     "output resize by matmul": "Resize",

@@ -61,6 +61,10 @@ class Scales:
         self._ranges: dict[str, Range] = {}
         self._rounded: dict[tuple[str, Precision, Form], RoundedWeights] = {}
 
+    @cached_property
+    def rounding_pixels(self) -> "Scales":
+        return Scales(self.network, self.table.rounding_pixels(), self.settings, unsigned=self.unsigned)
+
     def _known(self, name: str) -> Range | None:
         low, high = self.table.known_ranges.get(name, (0, 0))
         symmetric = abs(low + high) <= (high - low) / 250

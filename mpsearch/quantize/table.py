@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mpsearch.quantize.histogram import Histogram
 from mpsearch.quantize.pixels import Pixels
 
 Arrays = dict[str, np.ndarray]
+UNSTRETCHED = "~unstretched"  # after a layer's name: its entries for a picture that is rounded like any tensor
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,16 @@ class Table:
     def pixels(self, layer: str) -> Pixels | None:
         """Such a layer's weight levels and input means are those of the stretched picture."""
         return Pixels(*self.pixel_grids[layer]) if layer in self.pixel_grids else None
+
+    def rounding_pixels(self) -> "Table":
+        """The table for a model that does not restore its pictures."""
+        layers = {name for name in self.pixel_grids if name + UNSTRETCHED in self.weight_levels}
+        swapped = {
+            part: {name: entries[name + UNSTRETCHED if name in layers else name] for name in entries}
+            for part in ("input_means", "weight_levels", "weight_scales", "weight_noise")
+            for entries in [getattr(self, part)]
+        }
+        return replace(self, pixel_grids={k: v for k, v in self.pixel_grids.items() if k not in layers}, **swapped)
 
     @property
     def saturates(self) -> bool:

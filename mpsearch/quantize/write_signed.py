@@ -46,5 +46,7 @@ class SignedWriter(FloatWriter):
             weights.assign(self.editor, node, rounded.values, rounded.bias)
             scale = np.asarray(rounded.scales if form.per_channel else rounded.scales[0], dtype)
             axis = {"axis": weights.output_axis(node)} if form.per_channel else {}
+            if node.op in ("Conv", "ConvTranspose"):  # parsers before 10.4 cannot read it from weights behind Q/DQ
+                node.attrs.setdefault("kernel_shape", list(node.inputs[1].shape[2:]))
             node.inputs[1] = self._pair(node.inputs[1].values.astype(dtype), scale, precision, **axis)
         super().write(node)

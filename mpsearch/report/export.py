@@ -11,14 +11,12 @@ import yaml
 from mpsearch.experiment import Experiment
 from mpsearch.files import digest
 from mpsearch.model.network import Network
-from mpsearch.quantize.write import write
 from mpsearch.report.describe import Record, describe
 from mpsearch.report.folder import PLAN, PREPARED, TABLE, RunFolder
 from mpsearch.report.html import render
 from mpsearch.report.planfile import PlanFile
 from mpsearch.report.summary import SUMMARY, Summary
-from mpsearch.targets.blueprint import layer_settings
-from mpsearch.targets.tensorrt import calibration_cache
+from mpsearch.targets.blueprint import make_blueprint
 
 COLUMNS = (
     *("number", "purpose", "latency_ms", "miou_loss", "label_free_loss", "loss_with_masks", "worst_class_loss"),
@@ -40,18 +38,13 @@ def export(folder: RunFolder, record: Record, experiment: Experiment, table: byt
         layers={**plan, **dict.fromkeys(sorted(layout.held), "fp32")},
     )
     files: dict[str, bytes | str] = {
-        "best.onnx": write(layout, plan).SerializeToString(),
+        "best.onnx": make_blueprint(layout, plan).model,
         PLAN: saved.text(),
         PREPARED: prepared,
         TABLE: table,
         "experiment.yaml": experiment_text(experiment, layout.network),
+        **winner.files,
     }
-    if winner.content is not None:
-        files["best.engine"] = winner.content
-    if experiment.target.precision_api == "layer":
-        settings, shapes = layer_settings(layout, plan), {entry.name: entry.shape for entry in layout.network.inputs}
-        files["calibration.cache"] = calibration_cache.write(settings.ranges, record.runtime.version)
-        files["trtexec.sh"] = calibration_cache.trtexec(PREPARED, "calibration.cache", settings, shapes)
     summary = describe(record) | {"experiment": files["experiment.yaml"]}
     summary["bounded_weights"] = layout.rules.unsigned
     summary["plugins"] = [str(plugin) for plugin in experiment.target.plugins]

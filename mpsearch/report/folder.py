@@ -18,7 +18,7 @@ from mpsearch.search.study import LOCAL_NAME, Study, sqlite_url
 STUDY, PLAN, PREPARED, TABLE = "study.db", "plan.yaml", "prepared.onnx", "calibration.npz"
 EXPORTS = (
     *(SUMMARY, "best.onnx", "best.engine", PLAN, "experiment.yaml", PREPARED, TABLE),
-    *("trials.csv", "report.html", "calibration.cache", "trtexec.sh"),
+    *("trials.csv", "report.html", "calibration.cache", "timing.cache", "trtexec.sh"),
 )
 LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore", ".ipynb_checkpoints")
 

@@ -1,4 +1,7 @@
-"""Scores INT8 plans on a GPU without building them, on one engine with a switch at every rounding."""
+"""Scores INT8 plans without building them, on one engine with a switch at every rounding.
+
+Where builds are slow, that engine's would cost more than all that it saves, so it runs on the CPU.
+"""
 
 from collections.abc import Sequence
 
@@ -15,6 +18,7 @@ from mpsearch.search.sensitivity import eight_bit_sites
 from mpsearch.targets import jobs
 from mpsearch.targets.base import Blueprint
 from mpsearch.targets.bench import Bench, Built
+from mpsearch.targets.blueprint import shapes_of
 
 PROBE_IMAGES = 32
 MAX_RESIDENT_PIXELS = 2**25
@@ -28,15 +32,16 @@ class GatedScorer:
         self._sites = eight_bit_sites(layout)
         self._engine: Built | None = None
         self._failure: BuildError | None = None
-        self._proven = False
+        self._proven, self.on_cpu = False, bench.features.slow_builds
 
     def _score(self, gates: list[np.ndarray], images: int) -> list[Loss]:
         if self._failure:
             raise self._failure
         if self._engine is None:
-            shapes = {entry.name: entry.shape for entry in self._layout.network.inputs}
+            model = gated(self._layout, self._sites, self._metric).SerializeToString()
+            shapes = shapes_of(self._layout.network.inputs)
             self._engine = self._bench.build(
-                Blueprint(gated(self._layout, self._sites, self._metric).SerializeToString(), shapes)
+                Blueprint(model, shapes, profiled=False, on_cpu=self.on_cpu), "the gated graph"
             )
         indices = self._indices[:images]
         try:

@@ -36,11 +36,8 @@ class Guide:
         self._lock = threading.Lock()
         self.measured: Structure | None = None
         self.gated = None
-        bench = judge.bench
-        if isinstance(self._metric, MeanIoU) and (bench.info.target, bench.settings.precision_api) == (
-            "tensorrt",
-            "graph",
-        ):
+        bench, self.slow_builds = judge.bench, judge.bench.features.slow_builds
+        if isinstance(self._metric, MeanIoU) and bench.info.target == "tensorrt":
             self.gated = GatedScorer(bench, layout, self._metric, images, reference)
 
     def structure(self) -> Structure:
@@ -55,7 +52,7 @@ class Guide:
 
     def _probe(self, groups: Sequence[Sequence[Site]]) -> Sequence[float]:
         self._say("Measuring each layer's sensitivity")
-        if self.gated:
+        if self.gated and not self.gated.on_cpu:
             with suppress(BuildError):
                 return self.gated.probe(groups)
         with device_lock("cpu"):

@@ -1,57 +1,58 @@
 """Builds candidates on a bench and measures them against FP32."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from mpsearch.errors import BuildError, InputError
 from mpsearch.model.prepare import relative_error
-from mpsearch.plan import Plan
+from mpsearch.plan import Plan, Precision, describe
 from mpsearch.quantize.placement import Layout
 from mpsearch.search.budget import Budget
 from mpsearch.search.trial import Measurement
 from mpsearch.targets import jobs
 from mpsearch.targets.attribution import attribute
+from mpsearch.targets.base import Blueprint
 from mpsearch.targets.bench import Bench, Built, Latency
 from mpsearch.targets.blueprint import make_blueprint, plain
 from mpsearch.task import Task
 
-MAX_FP32_ERROR = 0.05  # a GPU that multiplies FP32 as TF32 can be off by 1%, and a wrong kernel is off by far more
+SAME = 1e-4  # the relative error within which a target's FP32 can stand for true FP32
 TRIAL_ROUNDS = 5
 CHECKPOINTS = (12, 36)  # after this many images, a plan whose fate is clear stops
 
 
-@dataclass(frozen=True)
 class Judge:
-    bench: Bench
-    task: Task
-    anchor: Built  # the plain FP32 model, which every timing takes turns with
-    _reference: dict[int, np.ndarray] = field(default_factory=dict)
+    def __init__(self, bench: Bench, task: Task) -> None:
+        self.bench, self.task = bench, task
+        self.anchor = self.build(*self.plain("fp32"), "plain FP32")  # every timing takes turns with it
+        self.truth = self.anchor  # where the reference comes from
+        self._reference: dict[int, np.ndarray] = {}
 
-    @classmethod
-    def on(cls, bench: Bench, task: Task) -> "Judge":
-        return cls(bench, task, bench.build(partial(make_blueprint, *plain(task.plain, "fp32"), bench.settings)))
+    def plain(self, precision: Precision) -> tuple[Layout, Plan]:
+        return plain(self.task.plain, precision, self.bench.features.dialect)
 
-    def build(self, layout: Layout, plan: Plan) -> Built:
-        return self.bench.build(partial(make_blueprint, layout, plan, self.bench.settings))
+    def build(self, layout: Layout, plan: Plan, label: str) -> Built:
+        return self.bench.build(partial(make_blueprint, layout, plan), label)
 
     def check_fp32(self, indices: Sequence[int]) -> None:
-        """Stops unless the target runs the FP32 model right, and its answers on these images mean something."""
+        """Stops unless the target runs the FP32 model, and FP32's answers on these images mean something. Where the
+        target's differ from ONNX Runtime's, by TF32 or a wrong kernel, ONNX Runtime's are the reference."""
         try:
             found = self.anchor.do(jobs.run, self.task.feed)
         except BuildError as error:
             raise InputError(f"{self.bench.info.library} cannot run the FP32 model: {error}") from None
-        for name, expected in self.task.fp32.items():
-            if (difference := relative_error(found[name], expected)) > MAX_FP32_ERROR:
-                raise BuildError(f"{self.bench.info} gets the FP32 model wrong: '{name}' is off by {difference:.1%}.")
+        if not all(relative_error(found[name], expected) <= SAME for name, expected in self.task.fp32.items()):
+            self.truth = self.bench.build(
+                lambda: Blueprint(self.task.plain.serialize(), {}, profiled=False, on_cpu=True)
+            )
         self.task.check_reference(indices, self.reference(indices))
 
     def reference(self, indices: Sequence[int]) -> np.ndarray:
         """FP32's tallies. It runs once on each image, and its answers are kept for scoring others."""
         if new := [index for index in indices if index not in self._reference]:
-            self._reference.update(zip(new, self.tallies(self.anchor, new, is_reference=True), strict=True))
+            self._reference.update(zip(new, self.tallies(self.truth, new, is_reference=True), strict=True))
         return np.array([self._reference[index] for index in indices])
 
     def tallies(self, engine: Built, indices: Sequence[int], *, is_reference: bool = False) -> np.ndarray:
@@ -65,7 +66,7 @@ class Judge:
     ) -> Measurement:
         """Latency is the ratio to the anchor, round by round, times `anchor_ms`: the machine's drift cancels, and
         trials compare across hours and workers. With `finish`, even a hopeless plan is scored on all images."""
-        with self.build(layout, plan) as engine:
+        with self.build(layout, plan, f"a trial of {describe(plan.counts())}") as engine:
             kernels = engine.do(jobs.kernels, self.task.feed)
             parts, done = [], 0
             for end in [*(count for count in CHECKPOINTS if 2 * count <= len(indices)), len(indices)]:

@@ -18,7 +18,7 @@ from mpsearch.plan import UNIFORM, Plan
 from mpsearch.search.budget import Budget
 from mpsearch.search.guide import Guide
 from mpsearch.search.judge import Judge
-from mpsearch.search.sampler import GuidedSampler, next_uniform
+from mpsearch.search.sampler import GuidedSampler
 from mpsearch.search.study import CONSTRAINT, Study
 from mpsearch.search.trial import Trial
 
@@ -58,12 +58,12 @@ class Loop:
         return optuna.samplers.TPESampler(seed=seed) if self.settings.sampler == "tpe" else None
 
     def _work(self, judge: Judge, worker: int, stop: threading.Event) -> str:
-        study, settings, space = self.study, self.settings, self.guide.space
+        study, settings = self.study, self.settings
         guided = GuidedSampler(self.guide, self.budget, screens=not worker)
         handle = study.handle(guided)
         other = self._other_sampler(worker + len(handle.get_trials(deepcopy=False)))
         while not stop.is_set():
-            if not next_uniform(space, study.trials(handle), study.pending(handle, TrialState.RUNNING)):
+            if not guided.next_uniform(study.trials(handle), study.pending(handle, TrialState.RUNNING)):
                 if settings.minutes and time.monotonic() - self.started > 60 * settings.minutes:
                     return OUT_OF_TIME
                 self.guide.structure()  # before the turn below, since it takes one of its own
@@ -73,7 +73,7 @@ class Loop:
                 retry = bool(study.pending(handle, TrialState.WAITING))
                 room = len(trials) + len(running) < settings.trials
                 thinking = time.monotonic()
-                guided.proposal = None if retry or not room else next_uniform(space, trials, running)
+                guided.proposal = None if retry or not room else guided.next_uniform(trials, running)
                 if room and not (retry or guided.proposal):
                     if self.guide.measured is None:
                         continue  # another worker has just taken the last uniform plan

@@ -58,7 +58,9 @@ class Structure:
         tensors, self.edges = layout.network.graph.tensors(), []
         for name, ends in readers.items():
             maker = layout.unit_of[node.name] if (node := producer(tensors[name])) else None
-            both_ways = maker is not None and layout.rounds_output(layout.units[maker])
+            # A weakly typed INT8 kernel can write only FP32, which is then converted again.
+            weak = layout.rules.dialect.precisions != "graph"
+            both_ways = maker is not None and (weak or layout.rounds_output(layout.units[maker]))
             self.edges.append(Edge(layout.network.size(name), maker, tuple(ends), both_ways))
 
     def active_terms(self, plan: Plan) -> set[Term]:
@@ -88,7 +90,9 @@ class LatencyModel:
             for name in structure.choices:
                 seen[name, precisions[name]].append(measurement.profile.ms.get(name, 0.0))
             if count := structure.converted(precisions):
-                converted, spent = converted + count, spent + measurement.profile.conversions_ms
+                profile = measurement.profile
+                converted += count
+                spent += profile.conversions_ms if profile.crossing_ms is None else profile.crossing_ms
         self._ms = {key: float(np.median(times)) for key, times in seen.items()}
         self.per_value = spent / max(converted, 1)
 
@@ -96,7 +100,9 @@ class LatencyModel:
         if (name, precision) in self._ms:
             return self._ms[name, precision]
         known = [self._ms[name, other] for other in ("fp16", "fp32", *EIGHT_BIT) if (name, other) in self._ms]
-        return known[0] * (1 if precision == "fp32" else UNSEEN_SPEED) if known else 0.0
+        if precision == "fp32":
+            return known[0] / (UNSEEN_SPEED if (name, "fp16") in self._ms else 1) if known else 0.0
+        return known[0] * UNSEEN_SPEED if known else 0.0
 
     def float_cost(self, follower: str) -> float:
         return self.cost(follower, "fp16" if (follower, "fp16") in self._ms else "fp32")

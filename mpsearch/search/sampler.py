@@ -1,5 +1,7 @@
 """The default sampler: the uniform plans, then the integer program's, until it expects no more gain."""
 
+import statistics
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from mpsearch.search.budget import Budget
 from mpsearch.search.guide import Guide
 from mpsearch.search.predict import LatencyModel, fit_noise
 from mpsearch.search.program import solve
-from mpsearch.search.space import Space, uniform_plans
+from mpsearch.search.space import uniform_plans
 from mpsearch.search.trial import Trial, measured
 
 MIN_GAIN = 0.005  # of the best latency
@@ -28,12 +30,6 @@ FRONT = (0.8, 0.55, 1.5)  # further aims: two safer plans to fall back on, and o
 class Proposal:
     plan: Plan
     purpose: str
-
-
-def next_uniform(space: Space, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
-    """Every sampler begins with the uniform plans."""
-    seen = {trial.plan for trial in trials} | set(running)
-    return next((Proposal(plan, UNIFORM[p]) for p, plan in uniform_plans(space).items() if plan not in seen), None)
 
 
 class GuidedSampler(optuna.samplers.BaseSampler):
@@ -57,9 +53,16 @@ class GuidedSampler(optuna.samplers.BaseSampler):
     ) -> Any:
         return self._guide.space[param_name][0]
 
+    def next_uniform(self, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
+        """Every sampler begins with the uniform plans. FP32's is not worth a slow build once FP16's passes."""
+        plans, seen = uniform_plans(self._guide.space), {trial.plan for trial in trials} | set(running)
+        if self._guide.slow_builds and any(t.plan == plans.get("fp16") and t.passes(self._budget) for t in trials):
+            plans.pop("fp32", None)
+        return next((Proposal(plan, UNIFORM[p]) for p, plan in plans.items() if plan not in seen), None)
+
     def propose(self, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
         budget, known = self._budget, measured(trials)
-        if next_uniform(self._guide.space, trials, ()) or not known:
+        if self.next_uniform(trials, ()) or not known:
             return None  # another worker is still measuring what the models are fitted on
         latency = LatencyModel(self._guide.structure(), [(trial.plan, measurement) for trial, measurement in known])
         best = next(((trial, measurement) for trial, measurement in known if trial.passes(budget)), None)
@@ -82,14 +85,14 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             gain = latency.predict(best[0].plan) - latency.predict(plan) if best and plan else None
             if plan is None or (best and gain is not None and gain < MIN_GAIN * best[1].latency.ms):
                 break
-            if plan not in settled and self._survives_screen(plan):
+            if plan not in settled and self._survives_screen(plan, trials):
                 return Proposal(plan, purpose)
             if plan in settled and settled[plan].passes(budget):
                 break
             aim *= 0.95 if plan in settled else 1
         if best and best[0] is known[0][0] and not best[0].plan.has_eight_bits:
             return None  # 8 bits do not pay here, so there is no front to draw
-        for share in FRONT:
+        for share in FRONT[:1] if self._guide.slow_builds else FRONT:
             label = f"{share:.0%} of {budget.loss:g}"
             if not any(trial.purpose == label for trial in trials):
                 plan = self._solve(latency, trials, (), share)
@@ -106,8 +109,13 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             self._guide.structure(), latency, noise, aim**2, taken=running, failed=[t.plan for t in trials if t.error]
         )
 
-    def _survives_screen(self, plan: Plan) -> bool:
+    def _survives_screen(self, plan: Plan, trials: Sequence[Trial]) -> bool:
+        """Screening ends if it turns out to take longer than a trial."""
         if self._screen and plan not in self._screened and "int8" in plan.values() and "fp8" not in plan.values():
+            started = time.monotonic()
             with suppress(BuildError):
                 self._screened[plan] = self._budget.used(self._screen(plan))
+            usual = statistics.median(trial.times.get("measuring_seconds", 0) for trial in trials)
+            if len(self._screened) > 1 and time.monotonic() - started > usual:  # the first one builds the graph
+                self._screen = None
         return self._screened.get(plan, 0) <= 1

@@ -20,7 +20,6 @@ from mpsearch.search.trial import Trial, measured
 from mpsearch.targets import jobs
 from mpsearch.targets.base import Kernel
 from mpsearch.targets.bench import Built, Latency
-from mpsearch.targets.blueprint import plain
 
 FINAL_ROUNDS = 11
 SHORT_LIST = 3
@@ -39,15 +38,15 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Checked:
-    """A candidate with its measurements. The fields after `content` are filled for the winner alone."""
+    """A candidate with its measurements. The fields from `files` on are filled for the winner alone."""
 
     candidate: Candidate
     latency: Latency | None = None
     loss: Loss | None = None  # on all images
     held_out: Loss | None = None
     error: str | None = None
-    content: bytes | None = None  # the engine
     tallies: np.ndarray | None = None
+    files: Mapping[str, bytes | str] = field(default_factory=dict)  # the engine, and what goes with it
     kernels: Sequence[Kernel] = ()
     range_errors: Mapping[str, float] = field(default_factory=dict)
     worst_masks: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by image and output
@@ -92,7 +91,7 @@ def verify(
     budget, any that runs passes."""
     task = judge.task
     precisions: list[Precision] = ["fp32", "fp16"] if fp16 else ["fp32"]
-    plains = {p: Candidate(f"plain {p.upper()}", *plain(task.plain, p)) for p in precisions}
+    plains = {p: Candidate(f"plain {p.upper()}", *judge.plain(p)) for p in precisions}
     with ExitStack() as stack:
         engines: dict[str, Built] = {}
         results: dict[str, Checked] = {}
@@ -100,7 +99,7 @@ def verify(
             engine = (
                 judge.anchor
                 if candidate is plains["fp32"]
-                else stack.enter_context(judge.build(candidate.layout, candidate.plan))
+                else stack.enter_context(judge.build(candidate.layout, candidate.plan, candidate.name))
             )
             try:
                 engine.do(jobs.kernels, task.feed)
@@ -141,7 +140,7 @@ def _score(judge: Judge, candidate: Candidate, engine: Built, latency: Latency, 
     metric, everything = judge.task.metric, range(len(judge.task.samples))
     reference = judge.reference(everything)
     try:
-        tallies = reference if engine is judge.anchor else judge.tallies(engine, everything)
+        tallies = reference if engine is judge.truth else judge.tallies(engine, everything)
     except BuildError as error:
         return Checked(candidate, latency, error=str(error))
     held_out = metric.loss(split.held_out, tallies[split.held_out]) if split.held_out else None
@@ -172,4 +171,4 @@ def _examine(judge: Judge, result: Checked, engine: Built) -> Checked:
                 values[0] if values.ndim > 2 and batch_size(task.plain.inputs) > 1 else values
             )
     kernels = engine.do(jobs.kernels, task.feed)
-    return replace(result, content=engine.do(jobs.serialize), kernels=kernels, range_errors=errors, worst_masks=masks)
+    return replace(result, files=engine.do(jobs.files), kernels=kernels, range_errors=errors, worst_masks=masks)

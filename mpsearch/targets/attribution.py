@@ -1,11 +1,12 @@
 """Ties a built model's kernels back to the layers of the network."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mpsearch.model.graph import MARK
-from mpsearch.plan import Precision
+from mpsearch.plan import EIGHT_BIT, Precision
 from mpsearch.quantize.placement import Layout
 from mpsearch.targets.base import Kernel
 
@@ -13,8 +14,34 @@ from mpsearch.targets.base import Kernel
 @dataclass(frozen=True)
 class Profile:
     built: dict[str, Precision]  # by searchable layer: what it really runs in, where the runtime says
-    ms: dict[str, float]  # by unit
+    ms: dict[str, float]  # by unit, with the copies and changes of layout that are made for it
     conversions_ms: float
+    crossing_ms: float | None = None  # the conversions that are in no unit's time: mostly to and from 8 bits
+
+
+def unit_named(name: str, layout: Layout) -> str | None:
+    """The unit of a node, of what was added on its behalf, or of a tensor. TensorRT numbers a node's further layers."""
+    for known in (name, name.rpartition(MARK)[0], re.sub(r"_\d+$", "", name)):
+        if known in layout.unit_of:
+            return layout.unit_of[known]
+    return layout.makers.get(name)
+
+
+def units_of(kernels: Sequence[Kernel], layout: Layout) -> list[list[str]]:
+    """For each kernel. One that stands for a run of nodes gets those that no other kernel names."""
+    found = [
+        list(dict.fromkeys(filter(None, (unit_named(name, layout) for name in kernel.sources)))) for kernel in kernels
+    ]
+    named = {unit for kernel, units in zip(kernels, found, strict=True) if not kernel.conversion for unit in units}
+    order = list(layout.units)
+    for kernel, units in zip(kernels, found, strict=True):
+        if kernel.opaque and units:
+            units += [unit for unit in order[order.index(units[0]) : order.index(units[-1])] if unit not in named]
+    return found
+
+
+def _crosses(kernel: Kernel) -> bool:
+    return set(kernel.inputs).isdisjoint(EIGHT_BIT) != set(kernel.outputs).isdisjoint(EIGHT_BIT)
 
 
 def attribute(kernels: Sequence[Kernel], layout: Layout, total_ms: float | None = None) -> Profile:
@@ -23,13 +50,17 @@ def attribute(kernels: Sequence[Kernel], layout: Layout, total_ms: float | None 
     scale = total_ms / profiled if total_ms and profiled else 1.0
     times: defaultdict[str, float] = defaultdict(float)
     cores: dict[str, Kernel] = {}
-    for kernel in (kernel for kernel in kernels if not kernel.conversion):
-        names = [name if name in layout.unit_of else name.rpartition(MARK)[0] for name in kernel.sources]
-        units = list(dict.fromkeys(layout.unit_of[name] for name in names if name in layout.unit_of))
-        layers = [name for name in units if name in layout.network.layers]
+    conversions = crossing = 0.0
+    for kernel, units in zip(kernels, units_of(kernels, layout), strict=True):
+        ms, layers = scale * (kernel.ms or 0), [name for name in units if name in layout.network.layers]
+        if kernel.conversion:
+            conversions += ms
+            if _crosses(kernel) or not units:
+                crossing += ms
+                continue
         for name in layers or units:
-            times[name] += scale * (kernel.ms or 0) / len(layers or units)
-        for name in layers:  # a layer may be split into a product and pointwise steps around it
+            times[name] += ms / len(layers or units)
+        for name in () if kernel.conversion else layers:  # a layer may be a product and pointwise steps around it
             cores[name] = max(cores.get(name, kernel), kernel, key=lambda k: (k.multiplies, k.ms or 0))
     built = {name: kernel.precision for name, kernel in cores.items() if kernel.precision}
-    return Profile(built, dict(times), scale * sum(kernel.ms or 0 for kernel in kernels if kernel.conversion))
+    return Profile(built, dict(times), conversions, crossing)

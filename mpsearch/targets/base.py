@@ -1,7 +1,7 @@
 """What every runtime offers. These objects live in the bench's own process; see `bench`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,16 +9,19 @@ import numpy as np
 
 from mpsearch.experiment import ShapeRange
 from mpsearch.plan import EIGHT_BIT, Precision
+from mpsearch.quantize.rules import Dialect
 
 TYPE_NAMES = {"float": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8e4m3fn": "fp8", "undefined": ""}
 
 
 @dataclass(frozen=True)
 class LayerSettings:
-    """A plan as TensorRT 10's layer-level API takes it."""
+    """What a weakly typed builder is told beside the graph."""
 
-    precisions: Mapping[str, Precision]  # by ONNX node
-    ranges: Mapping[str, float]  # by tensor: its largest magnitude in INT8
+    flags: Sequence[Precision] = ()  # what it may use besides FP32
+    precisions: Mapping[str, Precision] = field(default_factory=dict)  # by ONNX node
+    float_outputs: Sequence[str] = ()  # the ONNX nodes that have to write FP32
+    ranges: Mapping[str, float] = field(default_factory=dict)  # by tensor: its largest magnitude in INT8
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,17 @@ class Blueprint:
     model: bytes = field(repr=False)
     shapes: Mapping[str, ShapeRange]
     layer_settings: LayerSettings | None = None
+    values: Mapping[str, ShapeRange] = field(default_factory=dict)  # of the inputs that may hold a shape
+    tf32: bool = True  # whether a GPU may multiply FP32 with shorter mantissas, as it does by default
     profiled: bool = True  # whether its kernels will be asked for
+    on_cpu: bool = False  # for ONNX Runtime on every core, whatever the target
+
+
+@dataclass(frozen=True)
+class Features:
+    dialect: Dialect = field(default_factory=Dialect)
+    layer_api: bool = False
+    slow_builds: bool = False  # it times kernels as it builds, which takes far longer than scoring the result
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,11 @@ class Kernel:
     ms: float | None = None
 
     @property
+    def opaque(self) -> bool:
+        """Whether this stands for all nodes from its first source to its last, and says nothing of their types."""
+        return self.name.startswith("{ForeignNode[") and not self.conversion
+
+    @property
     def multiplies(self) -> bool:
         """Whether this is a convolution or a matrix product."""
         text = (self.name if self.name.startswith("_") else "").lower() + self.op.lower()
@@ -69,6 +87,8 @@ class Kernel:
     @property
     def precision(self) -> Precision | None:
         """Read from inputs and weights, since an 8-bit kernel often writes floats."""
+        if self.opaque:
+            return None
         candidates: tuple[Precision, ...] = (*EIGHT_BIT, "fp16", "fp32")
         types = [name.removeprefix("u") for name in self.inputs + self.weights]
         return next((precision for precision in candidates if precision in types), None)
@@ -89,13 +109,16 @@ class Engine(Protocol):
     def kernels(self, feed: Mapping[str, Any] | None) -> list[Kernel]:
         """With their times, if given a feed."""
 
-    def serialize(self) -> bytes | None: ...
+    @property
+    def files(self) -> Callable[[], dict[str, bytes | str]]:
+        """Gives what to export beside the ONNX model, by name."""
 
     def close(self) -> None: ...
 
 
 class Runtime(Protocol):
     info: RuntimeInfo
+    features: Features
 
     def build(self, blueprint: Blueprint) -> Engine: ...
 

@@ -13,6 +13,7 @@ from mpsearch.errors import BuildError
 from mpsearch.experiment import Target
 from mpsearch.files import device_lock
 from mpsearch.model.network import Feed
+from mpsearch.progress import QUIET, Progress
 from mpsearch.targets import jobs
 from mpsearch.targets.base import Blueprint
 from mpsearch.targets.process import Process
@@ -35,12 +36,20 @@ class Latency:
 
 
 class Bench:
-    def __init__(self, library: str, settings: Target, *, device: str | None = None, gpu: str | None = None) -> None:
+    def __init__(
+        self,
+        library: str,
+        settings: Target,
+        *,
+        device: str | None = None,
+        gpu: str | None = None,
+        progress: Progress = QUIET,
+    ) -> None:
         """`device` is an entry of CUDA_VISIBLE_DEVICES. `gpu` names one to build for, which need not be here."""
         self.library, self.settings, self._device, self._gpu = library, settings, device, gpu
         number = (device or os.environ.get("CUDA_VISIBLE_DEVICES", "0")).split(",")[0]
         self._lock = device_lock("cpu" if library == "onnxruntime" or gpu else f"gpu{number}")
-        self._numbers = itertools.count()
+        self._numbers, self.progress = itertools.count(), progress
         self._start()
 
     def _start(self) -> None:
@@ -48,7 +57,9 @@ class Bench:
         self._process = Process(environment)
         self._present: set[int] = set()
         try:
-            self.info = self._process.call(jobs.start, self.library, self.settings, self._gpu, timeout=300)
+            self.info, self.features = self._process.call(
+                jobs.start, self.library, self.settings, self._gpu, timeout=300
+            )
         except BaseException:
             self._process.close()
             raise
@@ -62,7 +73,9 @@ class Bench:
                 for engine in engines:
                     if engine.number not in self._present:
                         blueprint = engine.blueprint() if callable(engine.blueprint) else engine.blueprint
-                        self._process.call(jobs.build, engine.number, blueprint, timeout=self.settings.build_timeout)
+                        with self.progress.building(engine.label):
+                            timeout = self.settings.build_timeout
+                            self._process.call(jobs.build, engine.number, blueprint, timeout=timeout)
                         self._present.add(engine.number)
                 return self._process.call(function, *arguments, timeout=self.settings.build_timeout * patience)
             except BuildError as error:
@@ -70,9 +83,9 @@ class Bench:
                     self._process.close()
                 raise
 
-    def build(self, blueprint: Recipe) -> "Built":
+    def build(self, blueprint: Recipe, label: str = "the model") -> "Built":
         """The build itself waits for the first use."""
-        return Built(self, next(self._numbers), blueprint)
+        return Built(self, next(self._numbers), blueprint, label)
 
     def unload(self, number: int) -> None:
         if number in self._present and self._process.alive:
@@ -92,6 +105,7 @@ class Built:
     bench: Bench
     number: int
     blueprint: Recipe
+    label: str
 
     def do(self, job: Callable[..., R], *arguments: Any, patience: float = 1) -> R:
         """Runs one of `jobs` on this engine."""

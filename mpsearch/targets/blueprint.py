@@ -1,49 +1,92 @@
 """From a plan to what a runtime builds."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 import numpy as np
-import onnx_graphsurgeon as gs
+import onnx
 
-from mpsearch.experiment import Calibration, Target
+from mpsearch.experiment import Calibration, ShapeRange
 from mpsearch.model import weights
-from mpsearch.model.graph import MARK, is_float
+from mpsearch.model.graph import MARK, activations, is_float
+from mpsearch.model.inputs import ModelInput
 from mpsearch.model.network import Network
-from mpsearch.plan import Plan, Precision
-from mpsearch.quantize.placement import Layout
-from mpsearch.quantize.rules import Rules
+from mpsearch.plan import PRECISIONS, Plan, Precision
+from mpsearch.quantize.placement import NEVER_FP16, Layout, Placement
+from mpsearch.quantize.rules import Dialect, Rules
 from mpsearch.quantize.scales import Scales
 from mpsearch.quantize.table import Table
 from mpsearch.quantize.write import write
 from mpsearch.targets.base import Blueprint, LayerSettings
 
-
-def make_blueprint(layout: Layout, plan: Mapping[str, Precision], target: Target) -> Blueprint:
-    shapes = {entry.name: entry.shape for entry in layout.network.inputs}
-    if target.precision_api == "layer":
-        return Blueprint(layout.network.serialize(), shapes, layer_settings(layout, plan))
-    return Blueprint(write(layout, plan).SerializeToString(), shapes)
+METADATA = "mpsearch.layer_settings"  # a weakly typed plan is not in the graph, so the file carries it here
 
 
-def plain(network: Network, precision: Precision) -> tuple[Layout, Plan]:
+def make_blueprint(layout: Layout, plan: Mapping[str, Precision]) -> Blueprint:
+    model, settings = write(layout, plan), None
+    if layout.rules.dialect.precisions != "graph":
+        settings = layer_settings(layout, layout.place(plan), model)
+        model.metadata_props.add(key=METADATA, value=json.dumps(asdict(settings)))
+    # The all-FP32 plan is the answer when nothing else is accurate enough, so it has to be exact.
+    tf32 = layout.rules.plain or set(plan.values()) != {"fp32"}
+    return Blueprint(model.SerializeToString(), shapes_of(layout.network.inputs), settings, tf32=tf32)
+
+
+def shapes_of(inputs: Sequence[ModelInput]) -> dict[str, ShapeRange]:
+    return {entry.name: entry.shape for entry in inputs}
+
+
+def as_it_is(model: onnx.ModelProto, inputs: Sequence[ModelInput], dialect: Dialect) -> Blueprint:
+    """For any ONNX file."""
+    stored = next((json.loads(entry.value) for entry in model.metadata_props if entry.key == METADATA), None)
+    settings = None
+    if stored or dialect.precisions != "graph":
+        quantized = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
+        halved = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
+        flags = [flag for flag, needed in (("fp16", halved), ("int8", quantized)) if needed]
+        settings = LayerSettings(**stored or {"flags": flags})
+    return Blueprint(model.SerializeToString(), shapes_of(inputs), settings)
+
+
+def plain(network: Network, precision: Precision, dialect: Dialect) -> tuple[Layout, Plan]:
     """What users get for free: the model as it is, all in one float type, with no care for overflow."""
-    layout = Layout(Scales(network, Table(), Calibration(), unsigned=False), Rules(unsigned=False, fp16=True))
+    rules = Rules(unsigned=False, fp16=True, dialect=dialect, plain=True)
+    layout = Layout(Scales(network, Table(), Calibration(), unsigned=False), rules)
     return layout, Plan(dict.fromkeys(network.layers, precision))
 
 
-def layer_settings(layout: Layout, plan: Mapping[str, Precision]) -> LayerSettings:
-    table = layout.scales.table
-    ranges = {
-        name: max(float(np.abs(ends).max()), 1e-6) for name, ends in table.extremes.items() if np.isfinite(ends).all()
-    }
-    ranges |= {name: layout.scales.span(name)[1] for name in table.histograms}
-    for name, tensor in layout.network.graph.tensors().items():
-        if isinstance(tensor, gs.Constant) and is_float(tensor) and np.isfinite(tensor.values).all():
-            ranges[name] = max(float(np.abs(tensor.values).max(initial=0)), 1e-6)
-    precisions = dict(layout.place(plan).precisions)
-    for name, node in layout.network.layers.items():
-        if node.op == "MatMul" and len(node.inputs) == 3:  # the parser sees a MatMul and an Add
-            precisions[node.attrs.get("bias_layer", f"{name}{MARK}bias")] = precisions[name]
-            if node.outputs[0].name in ranges:
-                ranges[f"{name}{MARK}product"] = ranges[node.outputs[0].name] + float(np.abs(weights.bias(node)).max())
-    return LayerSettings(precisions, ranges)
+def layer_settings(layout: Layout, placement: Placement, model: onnx.ModelProto) -> LayerSettings:
+    """Layers with weights are constrained, and others only where FP16 would do harm. The builder picks the rest."""
+    used = {*placement.precisions.values(), *placement.float_types.values()}
+    flags = [flag for flag in PRECISIONS[1:] if flag in used]
+    if layout.rules.plain or not flags:
+        return LayerSettings(flags)
+    network, by_ranges = layout.network, layout.rules.dialect.precisions == "layers"
+    precisions: dict[str, Precision] = {}
+    for node in model.graph.node:
+        name = node.name if node.name in network.nodes else node.name.rpartition(MARK)[0]
+        if (own := network.nodes.get(name)) is None or not activations(own) or not all(map(is_float, own.outputs)):
+            continue
+        precision = placement.precisions[name]
+        weighted = node.name in network.layers and (by_ranges or precision != "int8")
+        held = precision == "fp32" and node.op_type not in NEVER_FP16 and name in (layout.held | layout.overflowing)
+        if weighted or held:
+            precisions[node.name] = precision
+    float_outputs = [name for name, precision in precisions.items() if precision == "fp32"]
+    if not by_ranges:
+        return LayerSettings(flags, precisions, float_outputs)
+
+    ranges = {}
+    for name in (name for name in layout.units if placement.precisions[name] == "int8"):
+        node = layout.units[name]
+        for tensor in (*activations(node), *layout.outputs(node)):
+            ranges[tensor.name] = layout.scales.span(tensor.name)[1]
+        peak = float(np.abs(layout.scales.table.extremes.get(node.outputs[0].name, 0)).max())
+        ranges.setdefault(node.outputs[0].name, max(peak, ranges[layout.outputs(node)[0].name]))
+        if node.op == "MatMul" and weights.has_weights(node):  # the parser sees a MatMul and an Add
+            ranges[f"{name}{MARK}product"] = ranges[node.outputs[0].name] + float(np.abs(weights.bias(node)).max())
+        read_as_floats = all(placement.precisions[reader] != "int8" for reader in layout.feeds[name])
+        if name in network.layers and name not in layout.tails and read_as_floats:
+            float_outputs.append(name)
+    return LayerSettings(flags, precisions, float_outputs, ranges)

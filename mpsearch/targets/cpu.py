@@ -18,13 +18,15 @@ from polygraphy.backend.onnxrt import OnnxrtRunner
 from mpsearch.experiment import Target
 from mpsearch.model.graph import SEARCHABLE
 from mpsearch.model.session import CORES, session
-from mpsearch.targets.base import Blueprint, Kernel, RuntimeInfo, type_name
+from mpsearch.targets.base import Blueprint, Features, Kernel, RuntimeInfo, type_name
 from mpsearch.targets.processor import processor_name
 
 CONVERSIONS = frozenset({"QuantizeLinear", "DequantizeLinear", "ReorderInput", "ReorderOutput"})
 
 
 class OnnxRuntime:
+    features = Features()
+
     def __init__(self, settings: Target) -> None:
         self._threads = settings.threads
         device = f"{processor_name()}, {settings.threads} thread{'s' * (settings.threads > 1)}"
@@ -73,8 +75,8 @@ class Session:
             self._kernels, self._model = _read_profile(events, onnx.load_from_string(self._model).graph), b""
         return self._kernels or []
 
-    def serialize(self) -> None:
-        return None
+    def files(self) -> dict[str, bytes | str]:
+        return {}
 
     def close(self) -> None:
         self._runner.deactivate()

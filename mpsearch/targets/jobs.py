@@ -12,9 +12,9 @@ from mpsearch.errors import BuildError
 from mpsearch.experiment import Target
 from mpsearch.model.inputs import batch_size, batch_values
 from mpsearch.model.network import Feed
-from mpsearch.model.session import in_parallel
+from mpsearch.model.session import CORES, in_parallel
 from mpsearch.quantize.gates import GATES, confusion_name, truth_name
-from mpsearch.targets.base import Blueprint, Engine, Kernel, Runtime, RuntimeInfo
+from mpsearch.targets.base import Blueprint, Engine, Features, Kernel, Runtime, RuntimeInfo
 from mpsearch.targets.runtimes import open_runtime
 
 ROUND_MS = 30
@@ -24,13 +24,17 @@ _engines: dict[int, Engine] = {}
 _resident: dict[int, list[tuple[int, Mapping[str, Any]]]] = {}
 
 
-def start(library: str, settings: Target, gpu: str | None) -> RuntimeInfo:
+def start(library: str, settings: Target, gpu: str | None) -> tuple[RuntimeInfo, Features]:
     _runtime.append(open_runtime(library, settings, gpu))
-    return _runtime[0].info
+    return _runtime[0].info, _runtime[0].features
 
 
 def build(number: int, blueprint: Blueprint | bytes) -> None:
-    _engines[number] = _runtime[0].load(blueprint) if isinstance(blueprint, bytes) else _runtime[0].build(blueprint)
+    if isinstance(blueprint, bytes):
+        _engines[number] = _runtime[0].load(blueprint)
+    else:
+        runtime = open_runtime("onnxruntime", Target(threads=CORES)) if blueprint.on_cpu else _runtime[0]
+        _engines[number] = runtime.build(blueprint)
 
 
 def close(number: int) -> None:
@@ -38,8 +42,8 @@ def close(number: int) -> None:
     _engines.pop(number).close()
 
 
-def serialize(number: int) -> bytes | None:
-    return _engines[number].serialize()
+def files(number: int) -> dict[str, bytes | str]:
+    return _engines[number].files()
 
 
 def kernels(number: int, feed: Feed | None) -> list[Kernel]:

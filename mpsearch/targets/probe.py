@@ -31,6 +31,7 @@ from mpsearch.quantize.scales import Scales
 from mpsearch.quantize.table import Table
 from mpsearch.targets import jobs
 from mpsearch.targets.attribution import attribute
+from mpsearch.targets.base import Blueprint
 from mpsearch.targets.bench import Bench
 from mpsearch.targets.blueprint import make_blueprint
 
@@ -62,8 +63,10 @@ class Finding:
 
 def _forms(bench: Bench, precision: Precision, kind: Kind) -> list[Form]:
     """The best first."""
-    if precision not in EIGHT_BIT or bench.settings.precision_api == "layer":
-        return [Form()] * (precision != "fp8" or bench.settings.precision_api != "layer")
+    if precision not in EIGHT_BIT:
+        return [Form()]
+    if bench.features.dialect.precisions != "graph":  # the builder then picks the float type around an INT8 layer
+        return [Form("fp16"), Form("fp32")] if precision == "int8" else []
     if bench.info.target == "onnxruntime":
         return [Form()] if precision == "int8" else []
     if precision == "fp8" and kind in ("grouped conv", "transposed conv"):
@@ -96,15 +99,24 @@ def _tiny(kind: Kind) -> tuple[Network, Table, Feed, np.ndarray]:
     return network, table, feed, run_fp32(network, feed)["y"]
 
 
-def try_form(bench: Bench, precision: Precision, kind: Kind, form: Form) -> str:
-    network, table, feed, expected = _tiny(kind)
+def _blueprint(bench: Bench, precision: Precision, kind: Kind, form: Form) -> tuple[Layout, Blueprint]:
+    network, table, *_ = _tiny(kind)
     unsigned = bench.info.target == "onnxruntime"
-    rules = Rules(unsigned, True, {(precision, kind): form} if precision in EIGHT_BIT else {})
+    rules = Rules(
+        unsigned, True, {(precision, kind): form} if precision in EIGHT_BIT else {}, dialect=bench.features.dialect
+    )
     layout = Layout(Scales(network, table, SETTINGS, unsigned=unsigned), rules)
+    return layout, make_blueprint(layout, dict.fromkeys(network.layers, precision))
+
+
+def try_form(bench: Bench, precision: Precision, kind: Kind, form: Form) -> str:
+    (layout, blueprint), (*_, feed, expected) = _blueprint(bench, precision, kind, form), _tiny(kind)
     try:
-        with bench.build(make_blueprint(layout, dict.fromkeys(network.layers, precision), bench.settings)) as engine:
+        with bench.build(blueprint, f"a test of {precision.upper()} {kind} layers") as engine:
             error = relative_error(engine.do(jobs.run, feed)["y"], expected)
-            built = set(attribute(engine.do(jobs.kernels, feed if unsigned else None), layout).built.values())
+            built = set(
+                attribute(engine.do(jobs.kernels, feed if layout.rules.unsigned else None), layout).built.values()
+            )
     except BuildError as failure:
         return f"fails: {failure}"
     if not error <= TOLERANCE[precision]:
@@ -122,7 +134,13 @@ def survey(bench: Bench) -> Iterator[Finding]:
 
 
 def _cache_file(bench: Bench) -> Path:
-    return CACHE / f"probe-{digest(__version__, str(bench.info), bench.settings.precision_api)[:16]}.json"
+    return CACHE / f"probe-{digest(str(bench.info))[:16]}.json"
+
+
+def _key(bench: Bench, precision: Precision, kind: Kind, form: Form) -> str:
+    """A verdict is on one very graph, so a change in how graphs are written asks again."""
+    blueprint = _blueprint(bench, precision, kind, form)[1]
+    return f"{precision} {kind}, {form}, {digest(__version__, blueprint.model, blueprint.tf32)[:12]}"
 
 
 def find_rules(bench: Bench, network: Network, precisions: Collection[Precision]) -> Rules:
@@ -133,7 +151,7 @@ def find_rules(bench: Bench, network: Network, precisions: Collection[Precision]
     def works(precision: Precision, kind: Kind, form: Form) -> bool:
         if not bench.info.can_run:  # nothing can be checked, so take the forms that have been seen to be right
             return form.float_type == ("fp16" if precision in EIGHT_BIT and "conv" in kind else "fp32")
-        if (key := f"{precision} {kind}, {form}") not in verdicts:
+        if (key := _key(bench, precision, kind, form)) not in verdicts:
             verdicts[key] = try_form(bench, precision, kind, form)
             if not unsigned:
                 write_whole(path, json.dumps(verdicts, indent=1))
@@ -147,5 +165,5 @@ def find_rules(bench: Bench, network: Network, precisions: Collection[Precision]
         if precision in precisions and kind in present
         if (form := next((form for form in _forms(bench, precision, kind) if works(precision, kind, form)), None))
     }
-    options = default_options(unsigned=unsigned) if bench.settings.precision_api == "graph" else frozenset()
-    return Rules(unsigned, works("fp16", "conv", Form()), forms, options)
+    fp16 = works("fp16", "conv", Form())
+    return Rules(unsigned, fp16, forms, default_options(unsigned=unsigned), bench.features.dialect)

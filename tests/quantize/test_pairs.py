@@ -15,7 +15,6 @@ from mpsearch.quantize import rounding
 from mpsearch.quantize.rules import Form
 from mpsearch.quantize.scales import Scales
 from mpsearch.quantize.write import write
-from mpsearch.search.tuning import with_options
 from mpsearch.targets.processor import saturates
 from tests.support import CPU, GPU, everywhere, execute, laid_out, parse
 
@@ -85,7 +84,7 @@ def test_every_kind_of_layer_is_right_without_vnni():
         items = [{"x": random.uniform(0.8, 1, tuple(map(int, shape.split(",")))).astype("f")} for _ in range(4)]
         layout, feed = laid_out(model, CPU, items)
         for name, options in ((f"{number}-padded", CPU.options), (f"{number}", ())):
-            variant = with_options(layout, options)
+            variant = layout.with_options(options)
             Path(f"{name}.onnx").write_bytes(write(variant, everywhere(variant, "int8")).SerializeToString())
             np.save(name, feed["x"])
             expected[name] = execute(model, feed)[0]

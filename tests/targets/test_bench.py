@@ -27,7 +27,7 @@ def bench():
 )
 def test_engines_outlive_a_crash_or_a_hang(bench, fault, message):
     layout, feed = laid_out(random_graph(0), CPU)
-    with bench.build(make_blueprint(layout, everywhere(layout, "int8"), bench.settings)) as engine:
+    with bench.build(make_blueprint(layout, everywhere(layout, "int8"))) as engine:
         before = engine.do(jobs.run, feed)["y"]
         with pytest.raises(BuildError, match=message):
             bench.call(*fault)
@@ -38,7 +38,7 @@ def test_engines_outlive_a_crash_or_a_hang(bench, fault, message):
 def test_the_cpu_builds_each_layer_as_planned(bench, seed):
     layout, feed = laid_out(random_graph(seed), CPU)
     plan = random_plan(layout, seed, ("int8", "fp32"))
-    with bench.build(make_blueprint(layout, plan, bench.settings)) as engine:
+    with bench.build(make_blueprint(layout, plan)) as engine:
         assert attribute(engine.do(jobs.kernels, feed), layout).built == plan
 
 

@@ -1,6 +1,8 @@
 """The whole TensorRT path. These run only where an engine can."""
 
 import json
+import re
+import shlex
 import subprocess
 import sys
 from contextlib import closing
@@ -11,10 +13,12 @@ import onnx
 import pytest
 
 import mpsearch
-from mpsearch.experiment import Target
+from mpsearch.experiment import ShapeRange, Target
 from mpsearch.model.prepare import relative_error
 from mpsearch.quantize.table import Table
 from mpsearch.report.folder import TABLE
+from mpsearch.targets import jobs
+from mpsearch.targets.base import Blueprint
 from mpsearch.targets.choose import open_bench
 from mpsearch.targets.runtimes import open_runtime
 from tests.support import CAMVID, ROOT, cli, demo_tensor, execute, parse
@@ -26,9 +30,10 @@ def gpu():
     with closing(bench):
         if bench.info.target != "tensorrt":
             pytest.skip(why)
+    return bench.features
 
 
-def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small):
+def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small, gpu):
     result = mpsearch.run(small(target="auto", max_miou_loss=0.05))
     assert result.summary["target"] == "tensorrt"
     assert result.best.latency_ms <= result.summary["fp16"]["latency_ms"]
@@ -41,8 +46,12 @@ def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small):
     assert result.evaluate({"/head/*": "fp32"}).within_budget
 
     trt = open_runtime(result.summary["runtime"]["library"].lower().replace("-", "_"), Target())
-    bare = trt.backend.CreateConfig(profiling_verbosity=trt.trt.ProfilingVerbosity.LAYER_NAMES_ONLY)
-    parsed = trt.backend.network_from_onnx_path("model.onnx", strongly_typed=True)
+    source = parse("(float[1,4] x) => (float y)", "y = Relu(x)").SerializeToString()
+    parsed = trt.backend.network_from_onnx_bytes(source, strongly_typed=gpu.dialect.precisions == "graph")
+    bare = trt.backend.CreateConfig(
+        profiling_verbosity=trt.trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
+        tactic_sources=[] if gpu.dialect.opset else None,
+    )
     Path("bare.engine").write_bytes(bytes(trt.backend.engine_bytes_from_network(parsed, bare)))
     assert "built without detail" in cli("inspect", "bare.engine", "--profile").stdout
 
@@ -55,6 +64,48 @@ def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small):
         [sys.executable, ROOT / "experiments" / "run_engine_pycuda.py", "run/best.engine", "image.npy"], check=True
     )
     assert np.array_equal(np.load("outputs.npz")["logits"], model(tensor))
+
+
+def test_the_layer_level_api_builds_what_its_trtexec_command_says(small, gpu):
+    """trtexec is not in NVIDIA's wheels, so its arguments are carried out through Polygraphy."""
+    if not gpu.layer_api:
+        pytest.skip("this TensorRT has no layer-level API")
+    target = {"name": "tensorrt", "precision_api": "layer"}
+    result = mpsearch.run(small(target=target, max_miou_loss=0.2, pin={"*": "int8", "/head/*": "fp16"}))
+    assert {row["name"]: row["built"] for row in result.summary["layers"]} == dict(result.best.plan)
+
+    runtime = open_runtime("tensorrt", Target())
+    trt, backend, script = runtime.trt, runtime.backend, (result.folder / "trtexec.sh").read_text()
+    given = dict(word.removeprefix("--").partition("=")[::2] for word in shlex.split(script)[1:])
+    types = {"fp32": trt.float32, "fp16": trt.float16, "int8": trt.int8}
+    parsed = backend.network_from_onnx_path(str(result.folder / given["onnx"]))
+    precisions = {name: types[kind] for name, kind in re.findall(r"'(.*?)':(\w+)", given["layerPrecisions"])}
+    backend.set_layer_precisions(parsed, precisions)
+    config = backend.CreateConfig(
+        fp16="fp16" in given,
+        int8="int8" in given,
+        tf32="noTF32" not in given,
+        precision_constraints=given["precisionConstraints"],
+        calibrator=backend.Calibrator([], cache=str(result.folder / given["calib"])),
+        load_timing_cache=str(result.folder / given["timingCacheFile"]),
+        tactic_sources=[trt.TacticSource.EDGE_MASK_CONVOLUTIONS, trt.TacticSource.JIT_CONVOLUTIONS],
+    )
+    rebuilt, tensor = (
+        runtime.load(bytes(backend.engine_bytes_from_network(parsed, config))),
+        demo_tensor("images/000.png"),
+    )
+    assert relative_error(rebuilt.run({"image": tensor})["logits"], mpsearch.load(result.folder)(tensor)) < 0.01
+
+
+def test_an_engine_may_not_run_host_code_and_reads_shapes_on_the_host():
+    model = parse("(float[1,2,4,4] x, int64[4] sizes) => (float y)", "y = Resize(x, , , sizes)").SerializeToString()
+    values = {"sizes": ShapeRange(min=(1, 2, 6, 6), opt=(1, 2, 8, 8), max=(1, 2, 16, 16))}
+    feed = {"x": np.arange(32, dtype="f").reshape(1, 2, 4, 4), "sizes": np.array([1, 2, 12, 8])}
+    with closing(open_bench(Target())[0]) as bench, bench.build(Blueprint(model, {}, values=values)) as engine:
+        assert np.array_equal(engine.do(jobs.run, feed)["y"], execute(model, feed)[0])
+        assert bench.time([engine], feed, 1).min() > 0
+        assert engine.do(jobs.kernels, {})
+        assert not engine.do(lambda n: getattr(jobs._engines[n]._runtime, "engine_host_code_allowed", False))
 
 
 def test_only_the_layers_that_overflow_stay_fp32(fixtures):

@@ -1,23 +1,28 @@
 """What can be checked of TensorRT without a GPU. TensorRT-RTX's real parser and builder need none."""
 
+import json
+import os
 import shlex
+import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
 
 from mpsearch import BuildError, InputError
 from mpsearch.experiment import ShapeRange, Target
-from mpsearch.targets import jobs
-from mpsearch.targets.base import Blueprint, LayerSettings
+from mpsearch.targets import choose, jobs
+from mpsearch.targets.attribution import attribute
+from mpsearch.targets.base import Blueprint, LayerSettings, RuntimeInfo
 from mpsearch.targets.bench import Bench
-from mpsearch.targets.blueprint import layer_settings, make_blueprint
-from mpsearch.targets.runtimes import open_runtime
-from mpsearch.targets.tensorrt import calibration_cache, inspector, layer_api
-from mpsearch.targets.tensorrt.runtime import check_version
+from mpsearch.targets.blueprint import make_blueprint
+from mpsearch.targets.tensorrt import calibration_cache, device, engine_cache, inspector
+from mpsearch.targets.tensorrt.builder import Build
+from mpsearch.targets.tensorrt.runtime import check_features
 from tests.graphs import random_graph
-from tests.support import CAMVID, GPU, everywhere, laid_out, needs_rtx, parse, random_plan
+from tests.support import CAMVID, GPU, WEAK, everywhere, laid_out, needs_rtx, parse, random_plan
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +35,8 @@ def builder():
 
 def assert_builds(builder, layout, plans):
     for plan in plans:
-        with builder.build(make_blueprint(layout, plan, builder.settings)) as engine:
-            assert engine.do(jobs.serialize)[1:4] == b"trt"
+        with builder.build(make_blueprint(layout, plan)) as engine:
+            assert engine.do(jobs.files)["best.engine"][1:4] == b"trt"
 
 
 @needs_rtx
@@ -55,57 +60,154 @@ def test_an_operator_that_tensorrt_lacks_is_named_with_its_layer(builder):
     model = parse("(float[1,4,4] x) => (float[1] y)", "y = Det(x)")
     model.graph.node[0].name = "/head/determinant"
     with pytest.raises(BuildError, match=r"Layer '/head/determinant' is a Det"):
-        builder.build(Blueprint(model.SerializeToString(), {})).do(jobs.serialize)
+        builder.build(Blueprint(model.SerializeToString(), {})).do(jobs.files)
 
 
 @needs_rtx
-@pytest.mark.parametrize("seed", range(8))
-def test_a_plan_maps_onto_the_layers_that_the_real_parser_made(seed):
-    layout, _ = laid_out(random_graph(seed), GPU)
-    plan = random_plan(layout, seed)
-    runtime = open_runtime("tensorrt_rtx", Target(), "sm89")
-    _, network, _parser = runtime.backend.network_from_onnx_bytes(layout.network.serialize(), strongly_typed=True)
-    found = layer_api.constraints(network, layer_settings(layout, plan))
-    assert {name: found.precisions[name] for name in plan} == plan
-    for layer in network:
-        if found.precisions.get(layer.name) == "int8":
-            assert {layer.get_input(0).name, layer.get_output(0).name} <= found.ranges.keys()
-    assert all(top > 0 for top in found.ranges.values())
+@pytest.mark.parametrize("name", ["inputs[0]", "*"])
+def test_an_input_may_have_any_name(builder, name):
+    model = parse("(float[n,4] x) => (float y)", "y = Relu(x)")
+    model.graph.input[0].name = model.graph.node[0].input[0] = name
+    shapes = {name: ShapeRange(min=(1, 4), opt=(2, 4), max=(3, 4))}
+    assert builder.build(Blueprint(model.SerializeToString(), shapes)).do(jobs.files).keys() == {"best.engine"}
+
+
+@needs_rtx
+def test_an_input_that_holds_a_shape_is_built_for_its_values(builder):
+    model = parse("(float[1,2,4,4] x, int64[4] sizes) => (float y)", "y = Resize(x, , , sizes)").SerializeToString()
+    with pytest.raises(BuildError, match="'sizes' holds a shape"):
+        builder.build(Blueprint(model, {})).do(jobs.files)
+    values = {"sizes": ShapeRange(min=(1, 2, 6, 6), opt=(1, 2, 8, 8), max=(1, 2, 16, 16))}
+    assert builder.build(Blueprint(model, {}, values=values)).do(jobs.files).keys() == {"best.engine"}
+
+
+def bindings(*, launches=True, layers=True, levels=True):
+    def having(name, present):
+        return SimpleNamespace(**{name: None} if present else {})
+
+    return SimpleNamespace(
+        IExecutionContext=having("execute_async_v3", launches),
+        ILayer=having("precision", layers),
+        IBuilderConfig=having("builder_optimization_level", levels),
+    )
 
 
 @pytest.mark.parametrize(
-    ("library", "version", "api", "message"),
+    ("lacking", "settings", "message"),
     [
-        ("tensorrt", "8.6.1", "graph", "TensorRT 8.6.1 is too old"),
-        ("tensorrt", "11.0.0.1", "layer", "gone from TensorRT 11.*`graph`"),
-        ("tensorrt_rtx", "1.7.1", "layer", "gone from TensorRT-RTX"),
+        ("launches", {}, "needs 8.5 or later"),
+        ("layers", {"precision_api": "layer"}, "gone from TensorRT X.*`graph`"),
+        ("levels", {"optimization_level": 1}, "Remove target.optimization_level"),
     ],
 )
-def test_versions_that_cannot_do_the_job_are_named(library, version, api, message):
-    check_version("tensorrt", "10.3.0", Target(precision_api=api))
+def test_a_missing_feature_is_named(lacking, settings, message):
+    check_features(bindings(), "TensorRT X", Target(**settings))
     with pytest.raises(InputError, match=message):
-        check_version(library, version, Target(precision_api=api))
+        check_features(bindings(**{lacking: False}), "TensorRT X", Target(**settings))
+
+
+def test_a_hidden_or_absent_system_tensorrt_gets_advice_that_works(monkeypatch):
+    monkeypatch.setattr(choose, "JETSON", Path("release"))
+    monkeypatch.setattr(choose, "SYSTEM_PACKAGES", Path("lib"))
+    monkeypatch.setattr(choose, "installed", lambda _: False)
+    assert "tensorrt-cu12" in choose.how_to_install()
+    Path("release").touch()
+    with pytest.raises(InputError, match=r"JetPack.*--system-site-packages"):
+        choose.open_bench(Target(name="tensorrt"))
+    Path("lib/python{}.{}/dist-packages/tensorrt".format(*sys.version_info)).mkdir(parents=True)
+    bench, why = choose.open_bench(Target())
+    bench.close()
+    assert "hides the system's TensorRT" in why
+
+
+def test_a_failed_launch_is_not_timed(monkeypatch):
+    modes = SimpleNamespace(cudaStreamCaptureModeThreadLocal=1)
+    cudart = SimpleNamespace(cudaStreamCaptureMode=modes, cudaStreamEndCapture=lambda _: (0, 0), cudaGetLastError=int)
+    monkeypatch.setattr(device, "_cudart", lambda: cudart)
+    monkeypatch.setattr(device, "call", lambda *_: 0.0)
+    with pytest.raises(BuildError, match="could not launch"):
+        device.Timer(lambda: False, 0).time(3)
+
+
+def test_the_engine_cache_gives_back_only_whole_engines_and_keeps_the_latest(monkeypatch):
+    monkeypatch.setattr(engine_cache, "MAX_BYTES", 400)
+    runtime = RuntimeInfo("tensorrt", "TensorRT", "8.5.3.1", "GPU")
+    builds = [Build(Blueprint(b"m", {}, LayerSettings(flags)), Target(), ()) for flags in ([], ["fp16"], ["int8"])]
+    paths = [engine_cache.path_of(build, runtime) for build in builds]
+    for age, path in enumerate(paths):
+        engine_cache.write(path, bytes([age]) * 100)
+        os.utime(path, (age, age))
+    assert list(map(engine_cache.read, paths)) == [None, b"\1" * 100, b"\2" * 100]
+    paths[1].write_bytes(paths[1].read_bytes()[:-1])
+    assert engine_cache.read(paths[1]) is None
 
 
 def test_calibration_caches_are_written_and_read():
     text = calibration_cache.write({"input_1:0": 127 * 0.125}, "10.3.0.26")
     assert text == "TRT-100300-EntropyCalibration2\ninput_1:0: 3e000000\n"
+    assert calibration_cache.write({}, "8.5.2.2") == "TRT-8502-EntropyCalibration2\n"
     Path("c").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert calibration_cache.read(Path("c")) == {"input_1:0": (-16, 15.875)}
 
 
 def test_names_stay_text_in_the_trtexec_command():
     shapes = {"x:0": ShapeRange(min=(1, 3), opt=(2, 3), max=(4, 3))}
-    words = shlex.split(
-        calibration_cache.trtexec("m.onnx", "c", LayerSettings({"a $(b); c": "int8", "d": "fp16"}, {}), shapes)
-    )
+    settings = LayerSettings(["fp16", "int8"], {"a $(b); c": "int8", "d": "fp32"}, ["d"], {"x:0": 1.0})
+    build = Build(Blueprint(b"", shapes, settings), Target(workspace_mb=64, optimization_level=2), ())
     assert {
-        "--layerPrecisions='a $(b); c':int8,'d':fp16",
+        "--onnx=best.onnx",
+        "--layerPrecisions='a $(b); c':int8,'d':fp32",
+        "--layerOutputTypes='d':fp32",
         "--int8",
         "--fp16",
-        "--calib=c",
+        "--calib=calibration.cache",
         "--maxShapes='x:0':4x3",
-    } <= set(words)
+        "--memPoolSize=workspace:64",
+        "--builderOptimizationLevel=2",
+        "--tacticSources=-CUBLAS,-CUBLAS_LT,-CUDNN",
+    } <= set(shlex.split(build.trtexec()))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "nodes"),
+    [
+        ("w + w~Q + /a/Conv + /a/Relu", ["w", "w~Q", "/a/Conv", "/a/Relu"]),
+        ("/a/Conv || /b/Conv", ["/a/Conv", "/b/Conv"]),
+        ("PWN(PWN(/Sigmoid), PWN(k_clone_1 + (Unnamed Layer* 7) [Shuffle], /Mul))", ["/Sigmoid", "k", "/Mul"]),
+        ("Reformatting CopyNode for Input Tensor 0 to /a/Conv + /a/Relu", ["/a/Conv", "/a/Relu"]),
+        ("/a/Relu_output_0 copy", ["/a/Relu_output_0"]),
+        ("{ForeignNode[/Add.../Mul]}", ["/Add", "/Mul"]),
+        ("f(x, y)", ["f(x, y)"]),
+    ],
+)
+def test_a_kernel_without_metadata_is_traced_by_its_name(kernel, nodes):
+    (found,) = inspector.read({"Layers": [{"Name": kernel, "LayerType": "any"}]})
+    assert list(found.sources) == nodes
+
+
+@pytest.mark.parametrize(("name", "moves"), [("TraMaxSubExpSum", False), ("CasTraRes", True), ("CastTranResh", True)])
+def test_fused_steps_have_three_letters_or_four(name, moves):
+    (found,) = inspector.read({"Layers": [{"Name": f"__myl_{name}_myl0_1", "LayerType": "kgen", "Metadata": ""}]})
+    assert found.conversion == moves
+
+
+def test_real_dumps_of_tensorrt_8_account_for_every_layer(fixtures):
+    path = fixtures.parent / "inspector-tensorrt-8.5.json"
+    if not path.is_file():
+        pytest.skip(f"{path.name} is not beside the fixtures")
+    images, dumps = sorted((fixtures / "camvid" / "calib").iterdir())[:1], json.loads(path.read_text())
+    for title, rest, first in [
+        ("liteseg, plain FP16", "fp16", "fp16"),
+        ("repvgg, our layer-level API", "int8", "int8"),
+        ("repvgg, our Q/DQ with an FP16 first layer", "int8", "fp16"),
+    ]:
+        model = onnx.load(fixtures / "models" / f"{title.partition(',')[0]}.onnx")
+        layout, _ = laid_out(model, WEAK, images, [CAMVID], held={node.name for node in model.graph.node})
+        profile = attribute(inspector.read(dumps[title]["inspector"], dict(dumps[title]["profile"])), layout, 1.0)
+        layers = list(layout.network.layers)
+        assert profile.built == dict.fromkeys(layers, rest) | {layers[0]: first}
+        assert sum(profile.ms.values()) + profile.crossing_ms == pytest.approx(1)
+        assert profile.crossing_ms < profile.conversions_ms / 2  # the rest are copies, which belong to their units
 
 
 def test_the_inspector_formats():

@@ -1,1 +1,1 @@
-"""TensorRT 10, TensorRT 11 and TensorRT-RTX."""
+"""TensorRT 8.5 to 11, and TensorRT-RTX."""

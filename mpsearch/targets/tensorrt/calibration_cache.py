@@ -1,13 +1,10 @@
-"""TensorRT's calibration cache, and the trtexec command that goes with it."""
+"""TensorRT's calibration cache."""
 
-import shlex
 import struct
 from collections.abc import Mapping
 from pathlib import Path
 
 from mpsearch.errors import InputError
-from mpsearch.experiment import ShapeRange
-from mpsearch.targets.base import LayerSettings
 
 MAX_BYTES = 2**26
 
@@ -15,7 +12,7 @@ MAX_BYTES = 2**26
 def write(ranges: Mapping[str, float], version: str) -> str:
     """A header, then each tensor's scale as the hex digits of a big-endian float32."""
     major, minor, patch = (int(part) for part in version.split(".")[:3])
-    lines = [f"TRT-{major * 10000 + minor * 100 + patch}-EntropyCalibration2"]
+    lines = [f"TRT-{major * (10000 if major >= 10 else 1000) + minor * 100 + patch}-EntropyCalibration2"]
     lines += [f"{name}: {struct.pack('>f', top / 127).hex()}" for name, top in ranges.items()]
     return "\n".join(lines) + "\n"
 
@@ -37,17 +34,3 @@ def read(path: Path) -> dict[str, tuple[float, float]]:
         if 0 < scale < float("inf"):
             ranges[name.strip()] = (-128 * scale, 127 * scale)
     return ranges
-
-
-def trtexec(model: str, cache: str, settings: LayerSettings, shapes: Mapping[str, ShapeRange]) -> str:
-    used = set(settings.precisions.values())
-    words = ["trtexec", f"--onnx={model}", "--saveEngine=trtexec.engine", "--noTF32", "--precisionConstraints=obey"]
-    words += ["--fp16"] * ("fp16" in used) + ["--int8", f"--calib={cache}"] * ("int8" in used)
-    floats = {name: precision for name, precision in settings.precisions.items() if precision != "int8"}
-    for flag, layers in (("layerPrecisions", settings.precisions), ("layerOutputTypes", floats)):
-        words += [f"--{flag}=" + ",".join(f"'{name}':{precision}" for name, precision in layers.items())] * bool(layers)
-    dynamic = {name: shape for name, shape in shapes.items() if shape.min != shape.max}
-    for end in ("min", "opt", "max") if dynamic else ():
-        sizes = (f"'{name}':{'x'.join(map(str, getattr(shape, end)))}" for name, shape in dynamic.items())
-        words.append(f"--{end}Shapes={','.join(sizes)}")
-    return shlex.join(words) + "\n"

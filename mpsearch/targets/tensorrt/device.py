@@ -78,10 +78,10 @@ class Timer:
     def time(self, runs: int) -> list[float]:
         events = [call("cudaEventCreate") for _ in range(runs + 1)]
         for event in [None, *events]:  # the first launch is not timed: it keeps the GPU busy while the rest queue
-            if self._graph is None:
-                self._enqueue()
-            else:
+            if self._graph is not None:
                 call("cudaGraphLaunch", self._graph, self._stream)
+            elif not self._enqueue():
+                raise BuildError("TensorRT could not launch the engine")
             if event is not None:
                 call("cudaEventRecord", event, self._stream)
         call("cudaStreamSynchronize", self._stream)

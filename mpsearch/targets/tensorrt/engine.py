@@ -4,13 +4,14 @@ import json
 import statistics
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 from polygraphy.cuda import DeviceArray
+from polygraphy.datatype import DataType
 
 from mpsearch.errors import BuildError
 from mpsearch.files import write_whole
@@ -18,24 +19,32 @@ from mpsearch.targets.base import Kernel
 from mpsearch.targets.tensorrt import device, inspector
 
 PROFILED_RUNS = 15
+Files = Callable[[], dict[str, bytes | str]]
 
 
-class Resident(dict[str, DeviceArray]):
-    """A feed on the GPU, freed with its last reference."""
+class Resident(dict[str, Any]):
+    """A feed on the GPU, freed with its last reference. Inputs that hold a shape are read on the host."""
 
-    def __init__(self, feed: Mapping[str, np.ndarray]) -> None:
-        super().__init__({name: DeviceArray(values.shape, values.dtype) for name, values in feed.items()})
-        for name, array in self.items():
-            array.copy_from(np.ascontiguousarray(feed[name]))
-            weakref.finalize(self, array.free).atexit = False
+    def __init__(self, feed: Mapping[str, np.ndarray], holds_shape: Callable[[str], bool]) -> None:
+        super().__init__({name: np.ascontiguousarray(values).reshape(values.shape) for name, values in feed.items()})
+        for name, values in list(self.items()):
+            if not holds_shape(name):
+                self[name] = DeviceArray(values.shape, values.dtype).copy_from(values)
+                weakref.finalize(self, self[name].free).atexit = False
 
 
 class TensorRTEngine:
     lanes = 1
 
-    def __init__(self, trt: Any, backend: Any, content: bytes, kernel_cache: Path | None) -> None:
-        self._trt, self._backend, self._content = trt, backend, content
-        self._engine, self._config = backend.engine_from_bytes(content), []
+    def __init__(self, trt: Any, backend: Any, content: bytes, files: Files, kernel_cache: Path | None) -> None:
+        self._trt, self._backend, self.files = trt, backend, files
+        # Polygraphy's loader would let the file run host code of its own.
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(backend.get_trt_logger(), "")
+        self._runtime = trt.Runtime(backend.get_trt_logger())
+        self._engine, self._config = self._runtime.deserialize_cuda_engine(content), []
+        if self._engine is None:
+            raise BuildError("TensorRT could not read the engine")
         if kernel_cache:
             self._config = [self._engine.create_runtime_config()]
             self._compiled = self._config[0].create_runtime_cache()
@@ -56,11 +65,22 @@ class TensorRTEngine:
         return runner
 
     def hold(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
-        return Resident(feed)
+        return Resident(self._narrowed(feed), self._engine.is_shape_inference_io)
 
     def run(self, feed: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
         self._drop_timer()
-        return self._runner.infer(dict(feed), check_inputs=False)
+        return self._runner.infer(self._narrowed(feed), check_inputs=False)
+
+    def _narrowed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """TensorRT 8 has no 64-bit integers, and reads such an input as a 32-bit one."""
+        return {
+            name: values.astype(np.int32)
+            if isinstance(values, np.ndarray)
+            and values.dtype == np.int64
+            and self._engine.get_tensor_dtype(name) == self._trt.int32
+            else values
+            for name, values in feed.items()
+        }
 
     def time(self, feed: Mapping[str, Any], runs: int) -> list[float]:
         if self._timer is None or self._timer[0] is not feed:
@@ -81,11 +101,17 @@ class TensorRTEngine:
         from mpsearch.model.inputs import random_values  # it imports onnx, which `load` does not need
 
         engine, trt = self._engine, self._trt
-        return {
-            name: random_values(engine.get_tensor_profile_shape(name, 0)[1], trt.nptype(engine.get_tensor_dtype(name)))
-            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
-            if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
-        }
+        feed = {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
+                dtype = DataType.from_dtype(engine.get_tensor_dtype(name), "tensorrt").numpy()
+                if not engine.is_shape_inference_io(name):
+                    feed[name] = random_values(engine.get_tensor_profile_shape(name, 0)[1], dtype)
+                elif hasattr(engine, "get_tensor_profile_values"):
+                    feed[name] = np.array(engine.get_tensor_profile_values(0, name)[1], dtype)
+                else:
+                    feed[name] = np.array(engine.get_profile_shape_input(0, name)[1], dtype)
+        return feed
 
     def kernels(self, feed: Mapping[str, Any] | None) -> list[Kernel]:
         times = self._profile(feed or self._example()) if feed is not None else {}
@@ -99,15 +125,12 @@ class TensorRTEngine:
             def report_layer_time(self, name: str, ms: float) -> None:
                 times[name].append(ms)
 
-        runner, profiler, held = self._start_runner(), Profiler(), Resident(feed)  # a profiled context stays slower
+        runner, profiler, held = self._start_runner(), Profiler(), self.hold(feed)  # a profiled context stays slower
         runner.context.profiler = profiler
         for _ in range(PROFILED_RUNS):
             runner.infer(dict(held), check_inputs=False, copy_outputs_to_host=False)
         _stop(runner)
         return {name: statistics.median(samples) for name, samples in times.items()}
-
-    def serialize(self) -> bytes:
-        return self._content
 
     def close(self) -> None:
         self._drop_timer()
@@ -125,16 +148,13 @@ class UnrunnableEngine:
 
     lanes = 1
 
-    def __init__(self, content: bytes) -> None:
-        self._content = content
+    def __init__(self, files: Files) -> None:
+        self.files = files
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise BuildError("this engine is for a GPU that is not here")
 
     hold = run = time = kernels = _refuse
 
-    def serialize(self) -> bytes:
-        return self._content
-
     def close(self) -> None:
-        self._content = b""
+        pass

@@ -1,4 +1,4 @@
-"""Reads the engine inspector's JSON, as TensorRT 10, TensorRT 11 and TensorRT-RTX write it."""
+"""Reads the engine inspector's JSON, as TensorRT 8.5 to 11 and TensorRT-RTX write it."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from mpsearch.targets.base import Kernel
 
-# 11 and RTX give a type's name. 10 may give a sentence, such as "Thirty-two wide channel vectorized row major Int8".
+# 11 and RTX give a type's name. Earlier ones may give a sentence, such as "Row major linear FP32".
 TYPES = {
     "fp8": "fp8|e4m3",
     "uint8": "uint8",
@@ -20,8 +20,20 @@ TYPES = {
     "fp4": "fp4",
     "bool": "bool",
 }
-# A generated kernel is named after its steps, four letters each. These only move, scale or retype values.
-MOVING_STEPS = re.compile(r"__myl_(Cast|Move|Tran|Resh|Conc|Slic|Repl|Mul|Div|Roun|Minm?|Maxm?)+(_|$)")
+# A generated kernel is named after its steps, three or four letters each. These only move, scale or retype values.
+MOVING_STEPS = re.compile(r"__myl_(Cast?|Move?|Tran?|Resh?|Conc?|Slic?|Repl?|Mul|Div|Roun?|Minm?|Maxm?)+(_|$)")
+
+
+def names_within(kernel: str) -> tuple[str, ...]:
+    """Before 8.6 there is no metadata, but a kernel's name joins those of its nodes, or names the tensor it copies."""
+    text = re.sub(r"^Reformatting CopyNode for \w+ Tensor \d+ to ", "", kernel)
+    if ends := re.fullmatch(r"\{ForeignNode\[(.*)\]\}", text):
+        text = ends[1].replace("...", " + ")
+    text = re.sub(r"\(Unnamed Layer\* \d+\) \[\w+\]", "", text)
+    pointwise = "PWN(" in text
+    parts = re.split(r" \+ | \|\| |PWN\(|, " if pointwise else r" \+ | \|\| ", text)
+    names = (re.sub(r"(_clone_\d+)*( copy)?$", "", part.rstrip(")") if pointwise else part) for part in parts)
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def onnx_names(metadata: str) -> tuple[str, ...]:
@@ -45,8 +57,10 @@ def read(information: Mapping[str, Any], times: Mapping[str, float] = {}) -> lis
         constants = sorted(layer.get("Constants", []), key=lambda tensor: -len(tensor.get("Dimensions", ())))
         constants = [layer["Weights"]] if layer.get("Weights", {}).get("Count") else constants
         inputs, outputs = _types(layer.get("Inputs", [])), _types(layer.get("Outputs", []))
-        sources = onnx_names(layer.get("Metadata", ""))
+        sources = onnx_names(layer["Metadata"]) if layer.get("Metadata") else ()
         moves = bool(MOVING_STEPS.match(name)) and (set(inputs) != set(outputs) or not sources)
-        conversion = op in ("Reformat", "Cast") or moves
+        conversion = op in ("Reformat", "Cast") or moves or name.startswith("Reformatting CopyNode")
+        if "Metadata" not in layer or (not sources and not name.startswith("_")):
+            sources = names_within(name)
         kernels.append(Kernel(name, op, sources, inputs, _types(constants[:1]), outputs, conversion, times.get(name)))
     return kernels

@@ -1,7 +1,8 @@
-"""Builds engines through Polygraphy. Types come from the graph, which works on 10, 11 and RTX alike."""
+"""Builds engines through Polygraphy, in whichever way this TensorRT takes precisions."""
 
 import importlib
-import re
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from polygraphy import config as polygraphy_config
@@ -10,26 +11,26 @@ from polygraphy.exception import PolygraphyException
 from mpsearch.errors import BuildError, InputError
 from mpsearch.experiment import Target
 from mpsearch.files import CACHE, digest
-from mpsearch.targets.base import Blueprint, RuntimeInfo
-from mpsearch.targets.tensorrt import device, layer_api
+from mpsearch.quantize.rules import Dialect
+from mpsearch.targets.base import Blueprint, Features, LayerSettings, RuntimeInfo
+from mpsearch.targets.tensorrt import builder, calibration_cache, device, engine_cache
+from mpsearch.targets.tensorrt.builder import Build
 from mpsearch.targets.tensorrt.engine import TensorRTEngine, UnrunnableEngine
 
-OLDEST = {"tensorrt": (10, 0), "tensorrt_rtx": (1, 6)}
+WEAK_OPSET = 17  # the last that the parsers without strong typing read
+OFTEN_MISSING = ("LayerNormalization", "HardSwish", "Mish", "Gelu")
 
 
-def check_version(library: str, version: str, settings: Target) -> None:
-    name = "TensorRT-RTX" if library == "tensorrt_rtx" else "TensorRT"
-    numbers = tuple(int(part) for part in re.findall(r"\d+", version)[:2])
-    if numbers < OLDEST[library]:
+def check_features(trt: Any, name: str, settings: Target) -> None:
+    if not hasattr(trt.IExecutionContext, "execute_async_v3"):
+        raise InputError(f"{name} is too old: mpsearch needs 8.5 or later. Upgrade it, or set target: onnxruntime.")
+    if settings.precision_api == "layer" and not hasattr(trt.ILayer, "precision"):
         raise InputError(
-            f"{name} {version} is too old: mpsearch needs {'.'.join(map(str, OLDEST[library]))} or later, for strongly "
-            "typed networks. Upgrade it, or set target: onnxruntime."
-        )
-    if settings.precision_api == "layer" and (library, numbers[0]) != ("tensorrt", 10):
-        raise InputError(
-            f"The layer-level precision API is gone from {name} {version}; only TensorRT 10 has it. Remove "
+            f"The layer-level precision API is gone from {name}; TensorRT 8 and 10 have it. Remove "
             "target.precision_api to use the default, `graph`, which writes the precisions into the ONNX graph."
         )
+    if settings.optimization_level is not None and not hasattr(trt.IBuilderConfig, "builder_optimization_level"):
+        raise InputError(f"{name} has no optimization levels. Remove target.optimization_level.")
 
 
 class TensorRT:
@@ -38,50 +39,40 @@ class TensorRT:
         # Polygraphy reads this as its modules are imported, and the one with its data types has been already.
         polygraphy_config.USE_TENSORRT_RTX = self._rtx
         importlib.reload(importlib.import_module("polygraphy.datatype.tensorrt"))
-        self.trt = importlib.import_module(library)
-        self.backend = importlib.import_module("polygraphy.backend.trt")
-        check_version(library, self.trt.__version__, settings)
-        if gpu:
-            names = [name.lower() for name in self.trt.ComputeCapability.__members__ if name.startswith("SM")]
-            if gpu not in names:
-                raise InputError(
-                    f"TensorRT-RTX {self.trt.__version__} builds for {', '.join(names)}, and not for '{gpu}'."
-                )
+        self.trt = trt = importlib.import_module(library)
         name = "TensorRT-RTX" if self._rtx else "TensorRT"
-        self.info = RuntimeInfo("tensorrt", name, self.trt.__version__, gpu or device.describe(), can_run=not gpu)
+        check_features(trt, f"{name} {trt.__version__}", settings)
+        self.backend = importlib.import_module("polygraphy.backend.trt")
+        if gpu:
+            names = [name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
+            if gpu not in names:
+                raise InputError(f"TensorRT-RTX {trt.__version__} builds for {', '.join(names)}, and not for '{gpu}'.")
+        self.info = RuntimeInfo("tensorrt", name, trt.__version__, gpu or device.describe(), can_run=not gpu)
         for plugin in settings.plugins:
             try:
                 self.backend.load_plugins([str(plugin)])
             except OSError as error:
                 raise InputError(f"target.plugins: {plugin} could not be loaded: {error}") from None
         self._cache = CACHE / f"timing-{digest(str(self.info))[:16]}.cache"
+        self._strong = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+        # What to try, in turn. Attention needs cuBLAS, and once it has, later builds start there.
+        choice = hasattr(getattr(trt, "PreviewFeature", None), builder.NO_LIBRARIES) and not self._strong
+        self._libraries: list[tuple[str, ...] | None] = [(), builder.LIBRARIES[:2]] if choice else [None]
+        self.features = self._features()
 
-    def _config(self, blueprint: Blueprint, parsed: tuple[Any, ...]) -> Any:
-        profile = self.backend.Profile()
-        for name, shape in blueprint.shapes.items():
-            profile.add(name, shape.min, shape.opt, shape.max)
-        options: dict[str, Any] = {
-            "profiles": [profile],
-            "builder_optimization_level": self._settings.optimization_level,
-        }
-        if self._settings.workspace_mb:
-            options["memory_pool_limits"] = {self.trt.MemoryPoolType.WORKSPACE: self._settings.workspace_mb * 2**20}
-        if self._rtx:
-            from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-
-            capability = [divmod(int(self._gpu[2:]), 10)] if self._gpu else None
-            config = CreateConfigRTX(use_gpu=not self._gpu, compute_capabilities=capability, **options)(*parsed[:2])
-            # As Polygraphy does on TensorRT, though RTX 1.6 uses TF32 anyway.
-            config.clear_flag(self.trt.BuilderFlag.TF32)
-            return config
-        if blueprint.layer_settings:
-            options |= layer_api.builder_options(blueprint.layer_settings)
-        return self.backend.CreateConfig(
-            load_timing_cache=str(self._cache) if self._cache.is_file() else None, **options
-        )
+    def _features(self) -> Features:
+        by_layers = self._settings.precision_api == "layer"
+        dialect = Dialect("layers" if by_layers else "graph")
+        if not self._strong:
+            _builder, network = self.backend.create_network()
+            parser = self.trt.OnnxParser(network, self.backend.get_trt_logger())
+            missing = frozenset(op for op in OFTEN_MISSING if not parser.supports_operator(op))
+            dialect = Dialect("layers" if by_layers else "flags", WEAK_OPSET, missing)
+        # RTX times no kernels while building. It compiles them when an engine is loaded, and caches those instead.
+        return Features(dialect, hasattr(self.trt.ILayer, "precision"), slow_builds=not self._rtx)
 
     def _parse(self, blueprint: Blueprint) -> tuple[Any, ...]:
-        typed = not blueprint.layer_settings
+        typed = self._strong and not (blueprint.layer_settings and hasattr(self.trt.ILayer, "precision"))
         try:
             return self.backend.network_from_onnx_bytes(blueprint.model, strongly_typed=typed)
         except PolygraphyException:  # it only logs the parser's errors, so they are asked for again
@@ -89,24 +80,74 @@ class TensorRT:
             parser = self.trt.OnnxParser(network, self.backend.get_trt_logger())
             if parser.parse(blueprint.model):
                 raise
-            error = parser.get_error(0)
+            import onnx  # which loading an engine does not need
+
+            error, nodes = parser.get_error(0), onnx.load_from_string(blueprint.model).graph.node
+            reason = " ".join(error.desc().split())[:300]
+            if not 0 <= error.node() < len(nodes):
+                raise BuildError(f"{self.info.library} cannot read the model: {reason}") from None
             raise BuildError(
-                f"Layer '{error.node_name()}' is a {error.node_operator()}, which {self.info.library} cannot build "
-                f"({' '.join(error.desc().split())[:300]}). Export the model without it, or set target: onnxruntime."
+                f"Layer '{nodes[error.node()].name}' is a {nodes[error.node()].op_type}, which {self.info.library} "
+                f"cannot build ({reason}). Export the model without it, or set target: onnxruntime."
             ) from None
 
-    def build(self, blueprint: Blueprint) -> TensorRTEngine | UnrunnableEngine:
-        parsed = self._parse(blueprint)
-        if blueprint.layer_settings:
-            layer_api.apply(self.trt, self.backend, parsed, blueprint.layer_settings)
-        if not self._gpu:
-            CACHE.mkdir(exist_ok=True)
-        # RTX times no tactics while building. It compiles kernels when an engine is loaded, and caches those instead.
+    def _compile(self, build: Build, parsed: tuple[Any, ...]) -> bytes:
         cache = None if self._rtx else str(self._cache)
-        content = bytes(
-            self.backend.engine_bytes_from_network(parsed, self._config(blueprint, parsed), save_timing_cache=cache)
-        )
-        return UnrunnableEngine(content) if self._gpu else self.load(content, cached=True)
+        if self._rtx:
+            from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-    def load(self, content: bytes, *, cached: bool = False) -> TensorRTEngine:
-        return TensorRTEngine(self.trt, self.backend, content, self._cache if self._rtx and cached else None)
+            capability = [divmod(int(self._gpu[2:]), 10)] if self._gpu else None
+            create = CreateConfigRTX(use_gpu=not self._gpu, compute_capabilities=capability, profiles=[])
+        else:
+            CACHE.mkdir(exist_ok=True)
+            create = self.backend.CreateConfig(load_timing_cache=cache if self._cache.is_file() else None, profiles=[])
+        config = create(*parsed[:2])
+        build.configure(self.trt, parsed[0], parsed[1], config)
+        return bytes(self.backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache))
+
+    def _engine(self, blueprint: Blueprint) -> tuple[Build, bytes]:
+        parsed, choices = self._parse(blueprint), self._libraries
+        types = {layer.type.name for layer in parsed[1]}
+        if choices != [None] and "PLUGIN_V2" in types:
+            choices = [builder.LIBRARIES]  # plugins are handed these libraries, and may need them
+        elif choices != [None] and "MATRIX_MULTIPLY" not in types:
+            choices = [()]
+        builds = [Build(blueprint, self._settings, libraries) for libraries in choices]
+        if self._rtx:
+            return builds[0], self._compile(builds[0], parsed)
+        for build in builds:
+            if content := engine_cache.read(engine_cache.path_of(build, self.info)):
+                return build, content
+        for build in builds[:-1]:
+            with suppress(PolygraphyException):
+                return build, self._cached(build, parsed)
+        content = self._cached(builds[-1], parsed)
+        if len(builds) > 1:
+            self._libraries.reverse()
+        return builds[-1], content
+
+    def _cached(self, build: Build, parsed: tuple[Any, ...]) -> bytes:
+        content = self._compile(build, parsed)
+        engine_cache.write(engine_cache.path_of(build, self.info), content)
+        return content
+
+    def _files(self, content: bytes, script: str | None, settings: LayerSettings | None) -> dict[str, bytes | str]:
+        files: dict[str, bytes | str] = {builder.ENGINE: content}
+        if script and settings:
+            files[builder.SCRIPT] = script
+            if self._cache.is_file():
+                files[builder.TIMINGS] = self._cache.read_bytes()
+            if settings.ranges:
+                files[builder.RANGES] = calibration_cache.write(settings.ranges, self.info.version)
+        return files
+
+    def build(self, blueprint: Blueprint) -> TensorRTEngine | UnrunnableEngine:
+        build, content = self._engine(blueprint)
+        settings = blueprint.layer_settings
+        files = partial(self._files, content, build.trtexec() if settings else None, settings)
+        if self._gpu:
+            return UnrunnableEngine(files)
+        return TensorRTEngine(self.trt, self.backend, content, files, self._cache if self._rtx else None)
+
+    def load(self, content: bytes) -> TensorRTEngine:
+        return TensorRTEngine(self.trt, self.backend, content, dict, None)
