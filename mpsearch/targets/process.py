@@ -6,6 +6,7 @@ It is a plain subprocess rather than a multiprocessing one, which would import t
 import os
 import pickle
 import queue
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,8 @@ import cloudpickle
 from mpsearch.errors import BuildError, MpsearchError
 
 R = TypeVar("R")
+# TensorRT 8 logs these as errors whenever it loads a timing cache, and then uses the cache.
+HARMLESS = re.compile("myelinCache.h|timing cache will not be used")
 
 
 class Process:
@@ -63,7 +66,7 @@ class Process:
     def _complaints(self, start: int) -> str:
         """TensorRT gives its reasons only to the log."""
         self._log.seek(start)
-        lines = self._log.read().decode(errors="replace").splitlines()
+        lines = [line for line in self._log.read().decode(errors="replace").splitlines() if not HARMLESS.search(line)]
         errors = dict.fromkeys(line.split("] ", 1)[-1].strip() for line in lines if line.startswith(("[E]", "[!]")))
         return " ".join(line[:400] for line in list(errors)[:4])
 

@@ -58,12 +58,18 @@ def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small, gpu):
     cupy = pytest.importorskip("cupy")
     assert np.array_equal(model(cupy.asarray(tensor)), model(tensor))
 
+
+def test_the_pycuda_example_runs_an_engine_whose_output_size_depends_on_the_data():
     pytest.importorskip("pycuda")
-    np.save("image.npy", tensor)
-    subprocess.run(
-        [sys.executable, ROOT / "experiments" / "run_engine_pycuda.py", "run/best.engine", "image.npy"], check=True
-    )
-    assert np.array_equal(np.load("outputs.npz")["logits"], model(tensor))
+    model = parse("(float[8] x) => (float y, int64 at)", "y = Relu(x) at = NonZero(y)").SerializeToString()
+    with closing(open_bench(Target())[0]) as bench:
+        Path("best.engine").write_bytes(bench.build(Blueprint(model, {})).do(jobs.files)["best.engine"])
+    np.save("x.npy", np.array([0, 1, -1, 2, 0, 0, 3, -2], "f"))
+    example = [sys.executable, ROOT / "experiments" / "run_engine_pycuda.py"]
+    subprocess.run([*example, "best.engine", "x.npy"], check=True)
+    assert np.load("outputs.npz")["at"].tolist() == [[1, 3, 6]]
+    assert np.load("outputs.npz")["y"].sum() == 6
+    assert "does not load" in subprocess.run([*example, "x.npy", "x.npy"], capture_output=True, text=True).stderr
 
 
 def test_the_layer_level_api_builds_what_its_trtexec_command_says(small, gpu):
