@@ -38,13 +38,15 @@ class Progress:
 
         reminder = threading.Thread(target=remind, daemon=True)
         reminder.start()
+        outcome = "Gave up building {} after {:.0f} s"
         try:
             yield
+            outcome = "Built {} in {:.0f} s"
         finally:
             done.set()
             reminder.join()
-        if (seconds := time.monotonic() - started) > FIRST_NOTICE:
-            self.say(f"Built {label} in {seconds:.0f} s")
+            if (seconds := time.monotonic() - started) > FIRST_NOTICE:
+                self.say(outcome.format(label, seconds))
 
     def trial(self, trial: Trial, budget: Budget) -> None:
         result = f"failed: {trial.error}"

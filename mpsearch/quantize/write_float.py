@@ -57,6 +57,8 @@ class FloatWriter:
 
     def _interpolate(self, node: gs.Node, original: gs.Node) -> None:
         rules = self.layout.rules
+        if "argmax by planes" in rules.options and self.layout.network.view.only_reader(original.outputs[0], "ArgMax"):
+            return  # the planes are read where the Resize leaves them
         if "resize channels last" in rules.options and resize.ends_channels_last(self.layout.network.view, original):
             resize.channels_last(self.editor, node)
         elif f"{'output' if node.name in self.layout.decoding else 'inner'} resize by matmul" in rules.options:

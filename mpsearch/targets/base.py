@@ -23,6 +23,11 @@ class LayerSettings:
     float_outputs: Sequence[str] = ()  # the ONNX nodes that have to write FP32
     ranges: Mapping[str, float] = field(default_factory=dict)  # by tensor: its largest magnitude in INT8
 
+    @property
+    def constraints(self) -> str:
+        """As trtexec's --precisionConstraints."""
+        return "prefer" if "int8" in self.flags and not self.ranges else "obey"
+
 
 @dataclass(frozen=True)
 class Blueprint:

@@ -57,7 +57,8 @@ def plain(network: Network, precision: Precision, dialect: Dialect) -> tuple[Lay
 
 
 def layer_settings(layout: Layout, placement: Placement, model: onnx.ModelProto) -> LayerSettings:
-    """Layers with weights are constrained, and others only where FP16 would do harm. The builder picks the rest."""
+    """The layer-level API gives each layer with weights its precision. Beside Q/DQ, only FP32 is asked for, since
+    TensorRT 8 fails to build FP16 constraints there. Other layers are held only where FP16 would do harm."""
     used = {*placement.precisions.values(), *placement.float_types.values()}
     flags = [flag for flag in PRECISIONS[1:] if flag in used]
     if layout.rules.plain or not flags:
@@ -69,7 +70,7 @@ def layer_settings(layout: Layout, placement: Placement, model: onnx.ModelProto)
         if (own := network.nodes.get(name)) is None or not activations(own) or not all(map(is_float, own.outputs)):
             continue
         precision = placement.precisions[name]
-        weighted = node.name in network.layers and (by_ranges or precision != "int8")
+        weighted = node.name in network.layers and (by_ranges or precision == "fp32")
         held = precision == "fp32" and node.op_type not in NEVER_FP16 and name in (layout.held | layout.overflowing)
         if weighted or held:
             precisions[node.name] = precision

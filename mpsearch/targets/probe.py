@@ -121,6 +121,8 @@ def try_form(bench: Bench, precision: Precision, kind: Kind, form: Form) -> str:
         return f"fails: {failure}"
     if not error <= TOLERANCE[precision]:
         return f"wrong: {'not finite' if np.isinf(error) else f'off by {error:.1%}'}"
+    if precision == "fp16" and layout.rules.dialect.precisions == "flags":
+        return WORKS  # the builder is free to pick FP32, and may for a graph this small
     return f"falls back to {built.pop().upper()}" if built and precision not in built else WORKS
 
 

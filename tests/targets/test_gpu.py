@@ -18,10 +18,13 @@ from mpsearch.model.prepare import relative_error
 from mpsearch.quantize.table import Table
 from mpsearch.report.folder import TABLE
 from mpsearch.targets import jobs
+from mpsearch.targets.attribution import attribute
 from mpsearch.targets.base import Blueprint
+from mpsearch.targets.blueprint import make_blueprint
 from mpsearch.targets.choose import open_bench
+from mpsearch.targets.probe import find_rules
 from mpsearch.targets.runtimes import open_runtime
-from tests.support import CAMVID, ROOT, cli, demo_tensor, execute, parse
+from tests.support import CAMVID, GPU, ROOT, cli, demo_tensor, execute, laid_out, parse
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -112,6 +115,27 @@ def test_an_engine_may_not_run_host_code_and_reads_shapes_on_the_host():
         assert bench.time([engine], feed, 1).min() > 0
         assert engine.do(jobs.kernels, {})
         assert not engine.do(lambda n: getattr(jobs._engines[n]._runtime, "engine_host_code_allowed", False))
+
+
+def test_mixed_plans_build_as_asked_around_concats_adds_and_pools():
+    body = """
+        a = Conv<pads=[1,1,1,1]>(x, w) ra = Relu(a) b = Conv<pads=[1,1,1,1]>(ra, w) rb = Relu(b)
+        c = Conv<pads=[1,1,1,1]>(rb, w) s = Add(c, ra) rs = Relu(s)
+        p = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(ra)
+        j = Concat<axis=1>(p, rb, rs) d = Conv(j, v) g = GlobalAveragePool(j) e = Conv(g, v) y = Add(d, e)"""
+    model = parse("(float[4,32,32,32] x) => (float y)", body, w=(32, 32, 3, 3), v=(32, 96, 1, 1))
+    with closing(open_bench(Target())[0]) as bench:
+        layout, feed = laid_out(model, find_rules(bench, laid_out(model, GPU)[0].network, ["int8"]))
+        for words in ("int8 fp16 int8 fp16 int8", "fp16 int8 fp16 int8 fp16", "int8 fp32 int8 int8 fp32"):
+            asked = dict(zip(layout.network.layers, words.split(), strict=True))
+            plan = {
+                name: "fp16" if layout.obstacle(name, precision) else precision for name, precision in asked.items()
+            }
+            with bench.build(make_blueprint(layout, plan)) as engine:
+                assert relative_error(engine.do(jobs.run, feed)["y"], execute(model, feed)[0]) < 0.05
+                built = attribute(engine.do(jobs.kernels, None), layout).built
+            assert {name for name in built if built[name] == "int8"} == {name for name in plan if plan[name] == "int8"}
+            assert all(built.get(name, "fp32") == "fp32" for name in plan if plan[name] == "fp32")
 
 
 def test_only_the_layers_that_overflow_stay_fp32(fixtures):

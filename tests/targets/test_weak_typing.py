@@ -79,7 +79,7 @@ def test_any_plan_is_an_fp32_graph_of_opset_17_near_the_model(rules, seed):
         execute(model, feed, optimize=False), run_fp32(layout.network, feed).values(), strict=True
     ):
         assert relative_error(found, expected) < 0.15
-    constrained = {name: precision for name, precision in plan.items() if rules is BY_LAYERS or precision != "int8"}
+    constrained = {name: precision for name, precision in plan.items() if rules is BY_LAYERS or precision == "fp32"}
     assert blueprint.layer_settings.precisions == constrained
     assert as_it_is(model, layout.network.inputs, GPU.dialect) == blueprint
 
@@ -112,7 +112,7 @@ def test_tensorrt_would_round_the_layer_apis_weights_to_themselves():
 def test_shapes_casts_and_labels_are_never_constrained():
     layout, _ = chain(WEAK, held={"Relu_0", "Shape_0", "ArgMax_0", "Cast_0"})
     settings = make_blueprint(layout, {"Conv_0": "fp16", "Conv_1": "fp32"}).layer_settings
-    assert settings.precisions == {"Conv_0": "fp16", "Relu_0": "fp32", "Conv_1": "fp32"}
+    assert settings.precisions == {"Relu_0": "fp32", "Conv_1": "fp32"}
 
 
 def test_plain_builds_have_the_builders_defaults_and_the_fp32_plan_is_exact():

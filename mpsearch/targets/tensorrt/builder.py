@@ -39,7 +39,7 @@ class Build:
             for flag in settings.flags:
                 config.set_flag(getattr(trt.BuilderFlag, flag.upper()))
             if settings.precisions:
-                config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+                config.set_flag(getattr(trt.BuilderFlag, f"{settings.constraints.upper()}_PRECISION_CONSTRAINTS"))
             _constrain(trt, network, settings)
 
     def _profile(self, builder: Any, network: Any) -> Any:
@@ -74,7 +74,7 @@ class Build:
             words.append(f"--calib={RANGES}")
         if settings.precisions:
             listed = ",".join(f"'{name}':{precision}" for name, precision in settings.precisions.items())
-            words += ["--precisionConstraints=obey", f"--layerPrecisions={listed}"]
+            words += [f"--precisionConstraints={settings.constraints}", f"--layerPrecisions={listed}"]
         if settings.float_outputs:
             words.append("--layerOutputTypes=" + ",".join(f"'{name}':fp32" for name in settings.float_outputs))
         dynamic = {name: shape for name, shape in self.blueprint.shapes.items() if shape.min != shape.max}

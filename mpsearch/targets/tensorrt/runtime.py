@@ -106,8 +106,10 @@ class TensorRT:
         return bytes(self.backend.engine_bytes_from_network(parsed, config, save_timing_cache=cache))
 
     def _engine(self, blueprint: Blueprint) -> tuple[Build, bytes]:
+        from mpsearch.model.graph import MARK  # it imports onnx, which loading an engine does not need
+
         parsed, choices = self._parse(blueprint), self._libraries
-        types = {layer.type.name for layer in parsed[1]}
+        types = {layer.type.name for layer in parsed[1] if MARK not in layer.name}  # an option may simply fail
         if choices != [None] and "PLUGIN_V2" in types:
             choices = [builder.LIBRARIES]  # plugins are handed these libraries, and may need them
         elif choices != [None] and "MATRIX_MULTIPLY" not in types:
