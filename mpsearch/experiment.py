@@ -1,6 +1,7 @@
 """The experiment file. Its docstrings become the JSON Schema that editors show."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,7 @@ from mpsearch.plan import PRECISIONS, Precision
 from mpsearch.yamlfile import Settings
 
 METRICS = ("miou", "similarity")
+MAX_SECONDS = 1_000_000  # well within what a wait can be given on any system
 
 
 def _lower(value: Any) -> Any:
@@ -32,8 +34,21 @@ def _listed(value: Any) -> Any:
 def _path(value: Any, info: ValidationInfo) -> Path:
     if not isinstance(value, str | Path) or not str(value):
         raise ValueError("must be a path")
+    if "://" in str(value):  # not quoted, since it may hold a password
+        raise ValueError("must be a path on this machine, and not a URL. A database's URL belongs under `storage`.")
     base = info.context["base"] if info.context else Path()
-    return (base / Path(str(value).replace("\\", "/")).expanduser()).resolve()
+    try:
+        path = Path(str(value).replace("\\", "/")).expanduser()
+    except RuntimeError:
+        raise ValueError(
+            f"{value} starts with the home folder of a user who does not exist. Write ~/ for your own, or ./ in front."
+        ) from None
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):  # whoever reads it says what is missing
+            (base / path).stat()
+    except OSError as error:
+        raise ValueError(f"{str(value)[:200]} cannot be opened: {error.strerror}. Check the path.") from None
+    return (base / path).resolve()
 
 
 def _model(value: Any, info: ValidationInfo) -> Any:
@@ -130,10 +145,10 @@ class Target(Settings):
     name: TargetName = "auto"
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """ONNX Runtime's threads while timing."""
-    workspace_mb: PositiveInt | None = None
+    workspace_mb: Annotated[int, Field(ge=1, le=2**30)] | None = None
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
     plugins: Annotated[tuple[FilePath, ...], BeforeValidator(_listed)] = ()
-    build_timeout: PositiveFloat = 1800
+    build_timeout: Annotated[float, Field(gt=0, le=MAX_SECONDS)] = 1800
     """Seconds after which a build or a measurement counts as hung."""
     precision_api: Annotated[Literal["graph", "layer"], AnyCase] = "graph"
     """`layer` sets precisions through ILayer.precision, which TensorRT 8 and 10 have."""
@@ -142,7 +157,7 @@ class Target(Settings):
 class Calibration(Settings):
     method: Annotated[Literal["error", "minmax", "percentile", "entropy"], AnyCase] = "error"
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
-    images: PositiveInt = 64
+    images: Annotated[int, Field(ge=1, le=1_000_000)] = 64
     """How many images to calibrate on, at most."""
     equalize: bool = True
     """Even out the ranges of a tensor's channels by rescaling the weights around it."""

@@ -1,5 +1,6 @@
 """Reads the YAML that people write into validated settings, with errors that give the line."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,11 @@ from mpsearch.files import check_format
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 200_000
 MAX_DEPTH = 16
+CHARACTERS = 256  # of text count as one more value
+# The URL itself is never shown, since it may hold a password.
+URL_AS_KEY = (
+    "a URL stands where a key should. Write `storage: URL`, with a space after the colon and no colon at the end."
+)
 Location = tuple[str, ...]
 
 
@@ -30,6 +36,8 @@ class Settings(BaseModel):
         if not isinstance(data, Mapping):
             return data
         for key in data:
+            if "://" in str(key):
+                raise ValueError(URL_AS_KEY)
             if key not in cls.model_fields:
                 hint = suggest(str(key), cls.model_fields)
                 raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": str(key), "hint": hint})
@@ -49,26 +57,38 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Location, int]]:
             f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a YAML file. Is it the right file?"
         )
     lines: dict[Location, int] = {}
-    open_values: list[tuple[Any, Location]] = [([], ())]
+    open_values: list[tuple[Any, Location, float]] = [([], (), 0)]  # each with the size at which it began
     anchors: dict[str | None, Any] = {}
+    sizes: dict[int, float] = {}  # of each list and mapping, by its id
+    size = 0.0
     key: str | None = None
     try:
-        # Events, rather than a loader: nothing is constructed, and an alias costs no more than its name.
-        for count, event in enumerate(yaml.parse(path.read_bytes(), yaml.SafeLoader)):
+        # Events, rather than a loader: nothing is constructed, and an alias counts as all that it stands for.
+        for event in yaml.parse(path.read_bytes(), yaml.SafeLoader):
             if isinstance(event, yaml.CollectionEndEvent):
-                open_values.pop()
+                finished, _, before = open_values.pop()
+                sizes[id(finished)] = size - before
             if not isinstance(event, yaml.NodeEvent):
                 continue
             line = event.start_mark.line + 1 if event.start_mark else 1
-            if count > MAX_VALUES or len(open_values) > MAX_DEPTH:
-                raise InputError(f"{path}:{line}: past the limit of {MAX_VALUES:,} values, {MAX_DEPTH} levels deep.")
-            value = _value(event, anchors, f"{path}:{line}")
-            parent, at = open_values[-1]
+            value, before = _value(event, anchors, f"{path}:{line}"), size
+            if isinstance(event, yaml.AliasEvent) and id(value) in sizes:
+                size += sizes[id(value)]
+            else:
+                size += 1 + (len(value) / CHARACTERS if isinstance(value, str) else 0)
+            if size > MAX_VALUES or len(open_values) > MAX_DEPTH:
+                raise InputError(
+                    f"{path}:{line}: past the limit of {MAX_VALUES:,} values, {MAX_DEPTH} levels deep. "
+                    "An alias counts as all that it stands for."
+                )
+            parent, at, _ = open_values[-1]
             if isinstance(parent, dict) and key is None:
                 if not isinstance(value, str):
                     raise InputError(f"{path}:{line}: a key must be text. Put it in quotes.")
                 if value in parent:
                     raise InputError(f"{path}:{line}: '{value}' is also on line {lines[(*at, value)]}. Keep one.")
+                if "://" in value:  # wherever it stands, a later message would quote it
+                    raise InputError(f"{path}:{line}: {URL_AS_KEY}")
                 key, lines[(*at, value)] = value, line
                 continue
             if isinstance(parent, dict):
@@ -76,12 +96,14 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Location, int]]:
             else:
                 parent.append(value)
             if isinstance(event, yaml.CollectionStartEvent):
-                open_values.append((value, at))
+                open_values.append((value, at, before))
+                sizes[id(value)] = math.inf  # until it ends, an alias to it is a loop
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a password
         mark = error.problem_mark
         hints = {"\\t": " Indent with spaces.", "escape": " Write paths with / or in single quotes."}
         hint = "".join(text for sign, text in hints.items() if sign in str(error.problem))
-        hint += " It holds non-breaking spaces: retype them as plain ones." * ("\xa0".encode() in path.read_bytes())
+        if "\xa0".encode() in path.read_bytes():
+            hint += " It holds non-breaking spaces: retype them as plain ones."
         raise InputError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -48,6 +48,10 @@ def test_files_as_people_save_them_read_alike(saved):
         (CLEAN + "study: !!python/object/apply:os.mkdir [made]", "tags"),
         (CLEAN + "metric: similarity", "max_loss"),
         (CLEAN.replace("model: ", "model:\xa0"), "non-breaking spaces"),
+        (CLEAN.replace("a/图 片", "~no-such-user/images"), "data.images: .*home folder of a user who does not exist"),
+        (CLEAN.replace("图 片", "x" * 5000), "data.images: .*cannot be opened"),
+        (CLEAN + "target: {build_timeout: 1e12}", "target.build_timeout: .*less than or equal to 1000000"),
+        (CLEAN + "target: {workspace_mb: 99999999999999999999}", "target.workspace_mb"),
         ("model: m.onnx", "data: missing"),
         ("", "key: value"),
         (CLEAN.replace("图 片", "été").encode("latin-1"), "UTF-8"),
@@ -77,9 +81,28 @@ def test_oversized_files_are_refused(text):
         load(text)
 
 
-def test_a_syntax_error_does_not_quote_the_line():
+@pytest.mark.parametrize(
+    "text", ["{mean: [" + "1, " * 2000 + "]}", "{name: " + "x" * 100_000 + "}"], ids=["list", "text"]
+)
+def test_an_alias_counts_as_all_that_it_stands_for(text):
+    with pytest.raises(InputError, match="past the limit of 200,000 values"):
+        load(CLEAN + f"input: [&i {text}{', *i' * 2000}]")
+    assert load(CLEAN + "input: {mean: &half [0.5], std: *half}").input[0].std == (0.5,)
+
+
+def test_a_looping_link_is_named():
+    Path("loop").symlink_to("loop")
+    with pytest.raises(InputError, match=r"data\.images: loop cannot be opened"):
+        load(CLEAN.replace("a/图 片", "loop"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    ['storage: "URL', "URL:", "storage:URL: ", "storage URL: x", "pin: {URL}", "search: {URL: 1}", "output: URL"],
+)
+def test_a_password_is_never_quoted(line):
     with pytest.raises(InputError) as caught:
-        load(CLEAN + 'storage: "postgresql://me:hunter2@host/db\n')
+        load("model: m.onnx\ndata: {images: i}\n" + line.replace("URL", "postgresql://me:hunter2@host/db"))
     assert "hunter2" not in str(caught.value)
 
 
