@@ -13,6 +13,7 @@ import onnxruntime as ort
 from mpsearch.model.graph import SEARCHABLE, Editor, attach_biases, export, export_light, is_float
 from mpsearch.model.inputs import ModelInput, Shape, ends, resample
 from mpsearch.model.session import CORES, session
+from mpsearch.model.varying import varying_tensors
 from mpsearch.model.weights import has_weights, matrix
 
 Feed = Mapping[str, np.ndarray]
@@ -24,7 +25,8 @@ class Network:
 
     graph: gs.Graph
     inputs: tuple[ModelInput, ...]
-    shapes: Mapping[str, Shape] = field(repr=False)  # at the `opt` input shape
+    shapes: Mapping[str, Shape] = field(repr=False)  # at the `opt` input shape, for one batch
+    varying_shapes: frozenset[str] = frozenset()  # the tensors that have another size for another picture
 
     @cached_property
     def nodes(self) -> dict[str, gs.Node]:
@@ -82,9 +84,15 @@ def annotate(given: gs.Graph, inputs: Sequence[ModelInput], feed: Feed | None = 
         tensor.to_constant(weights[tensor.name])
     del graph.inputs[len(given.inputs) :]
     attach_biases(graph)
-    own, shapes = graph.tensors(), {}
+    own, shapes, may_vary, varying = graph.tensors(), {}, varying_tensors(graph), set()
     for tensor, seen in zip(tensors, zip(*measured, strict=True), strict=True):
         if isinstance(kept := own.get(tensor.name), gs.Variable):
             shapes[tensor.name] = tuple(seen[0].tolist())
-            kept.shape = [int(dims[0]) if len(set(dims)) == 1 else None for dims in zip(*seen, strict=False)]
-    return Network(graph, tuple(inputs), shapes)
+            fixed = [int(dims[0]) if len(set(dims)) == 1 else None for dims in zip(*seen, strict=False)]
+            if tensor.name in may_vary:  # one batch does not show which dimensions are fixed
+                inferred = kept.shape if len(kept.shape or ()) == len(fixed) else [None] * len(fixed)
+                fixed = [size if size == known else None for size, known in zip(fixed, inferred or (), strict=True)]
+                if None in fixed:
+                    varying.add(tensor.name)
+            kept.shape = fixed
+    return Network(graph, tuple(inputs), shapes, frozenset(varying))
