@@ -20,6 +20,7 @@ from mpsearch.plan import PRECISIONS, Precision
 from mpsearch.yamlfile import Settings
 
 METRICS = ("miou", "similarity")
+INSIST = "data.insist: true"
 MAX_SECONDS = 1_000_000  # well within what a wait can be given on any system
 
 
@@ -91,6 +92,7 @@ Images = Annotated[Any, PlainValidator(_images, json_schema_input_type=str)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 Label = Annotated[int, Field(ge=0, le=65535)]
+OutputKind = Literal["classes", "multilabel", "values", "keep", "drop"]
 TargetName = Annotated[Literal["auto", "tensorrt", "onnxruntime"], AnyCase]
 
 
@@ -106,7 +108,7 @@ class Input(Settings):
     shape: Annotated[ShapeRange, BeforeValidator(_shape, json_schema_input_type=list[int] | ShapeRange)] | None = None
     """Needed for dynamic inputs. One shape fixes the exported model; min, opt and max keep it dynamic."""
     color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
-    resize: Annotated[Literal["stretch", "letterbox"], AnyCase] = "stretch"
+    resize: Annotated[Literal["stretch", "letterbox", "pad"], AnyCase] = "stretch"
     divide_by: PositiveFloat = 255
     """The model sees (pixel / divide_by - mean) / std."""
     mean: Annotated[tuple[float, ...], BeforeValidator(_listed, json_schema_input_type=float | list[float])] = (0,)
@@ -139,6 +141,9 @@ class Data(Settings):
     """Mask value to class. The key `other` stands for every value not listed."""
     palette: tuple[tuple[Byte, Byte, Byte], ...] = ()
     """For colour masks: the RGB colour of each mask value, in order."""
+    insist: bool = False
+    """Go on although another preprocessing or numbering of classes fits the masks far better, or although a mask has
+    another aspect ratio than its image."""
 
 
 class Target(Settings):
@@ -182,6 +187,8 @@ class Experiment(Settings):
     model: Annotated[Any, PlainValidator(_model, json_schema_input_type=str)]
     """An ONNX file or a Paddle inference folder. Paths are relative to this file."""
     input: Annotated[tuple[Input, ...], BeforeValidator(_listed, json_schema_input_type=Input | list[Input])] = ()
+    outputs: dict[str, Annotated[OutputKind, AnyCase]] = Field(default_factory=dict)
+    """What each output is: classes, multilabel, values (compared as numbers), keep (not scored) or drop (removed)."""
     data: Data
     metric: Annotated[Any, PlainValidator(_metric, json_schema_input_type=str)] = "miou"
     """miou, similarity, or FILE.py:FUNCTION."""
@@ -189,7 +196,7 @@ class Experiment(Settings):
     """Absolute. The default is 0.01 with masks and 0.05 without."""
     max_class_iou_loss: Fraction | None = None
     max_loss: Annotated[float, Field(ge=0)] | None = None
-    """The budget for a metric other than miou. The default is 0.05."""
+    """The budget for a metric other than miou, and for outputs that are values. The default is 0.05."""
     target: Annotated[Target, BeforeValidator(_target, json_schema_input_type=TargetName | Target)] = Target()
     precisions: Annotated[tuple[AnyPrecision, ...], BeforeValidator(_listed)] = PRECISIONS
     """What the search may use. FP32 is always allowed."""
@@ -206,8 +213,14 @@ class Experiment(Settings):
 
     @model_validator(mode="after")
     def _one_budget(self) -> "Experiment":
-        if self.metric == "miou" and self.max_loss is not None:
-            raise ValueError("max_loss is for other metrics. With miou, set max_miou_loss.")
+        if self.metric == "miou" and self.max_loss is not None and "values" not in self.outputs.values():
+            raise ValueError(
+                "max_loss is for other metrics, and outputs that are values. For masks, set max_miou_loss."
+            )
+        if self.metric == "similarity" and {"classes", "multilabel"} & set(self.outputs.values()):
+            raise ValueError(
+                "metric: similarity compares all outputs as values. Remove it to score those with classes."
+            )
         if self.metric != "miou" and (self.max_miou_loss, self.max_class_iou_loss) != (None, None):
             raise ValueError("max_miou_loss and max_class_iou_loss need metric: miou. For this metric, set max_loss.")
         if self.metric != "miou" and self.data.masks is not None:

@@ -1,26 +1,46 @@
 """An experiment's model and data, loaded and checked against each other."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 
-from mpsearch.data.dataset import check_reference, list_images, make_metric
-from mpsearch.data.metrics import Metric
-from mpsearch.data.samples import Samples, list_items, spool
-from mpsearch.data.split import Split, split_images, spread
+from mpsearch.data.dataset import Masks, list_images, list_masks, make_metric, metric_on
+from mpsearch.data.items import Replay
+from mpsearch.data.metrics import MeanIoU, Metric, mask_metric, parts
+from mpsearch.data.mismatch import check_fit
+from mpsearch.data.reference import check_reference
+from mpsearch.data.samples import Listing, Samples, list_items, spool, stretched
+from mpsearch.data.sizes import Inputs, checked_sizes
+from mpsearch.data.split import Pool, Split, split_images, spread, unseen
 from mpsearch.errors import InputError
 from mpsearch.experiment import Experiment
 from mpsearch.model import paddle
-from mpsearch.model.inputs import declared, image_pixels, resolve_inputs
+from mpsearch.model.inputs import declared, ends, image_pixels, resolve_inputs
 from mpsearch.model.network import Feed, Network
-from mpsearch.model.prepare import prepare, run_fp32
+from mpsearch.model.ports import drop_outputs
+from mpsearch.model.prepare import fp32_runner, prepare, run_fp32
 from mpsearch.model.prequantized import KnownScales
 from mpsearch.model.source import Source
 from mpsearch.targets.tensorrt import calibration_cache
 
 CALIBRATION_PIXELS = 2**25  # larger images need fewer of them
+TYPICAL_BATCHES = 24  # among which a model that finds objects gets the one that it is timed on
+
+
+@dataclass(frozen=True)
+class Originals:
+    """The data as it was given, to be read again at the ends of a shape range."""
+
+    images: Iterable[Any]
+    masks: Masks
+    calibration: Iterable[Any]
+    scratch: Path
 
 
 @dataclass(frozen=True)
@@ -35,18 +55,31 @@ class Task:
     calibration: Samples | None  # if given apart from the images
     feed: Feed  # one real batch
     fp32: Feed  # the model's output for it
+    originals: Originals | None = None  # if there is a shape range
 
     @property
     def samples(self) -> Samples:
         return self.metric.samples
 
     def split(self) -> Split:
-        calibrated_on = self.calibration.digests if self.calibration else ()
-        return split_images(self.samples.digests, calibrated_on, self.experiment.search.seed)
+        return split_images(self._pool, self.experiment.search.seed)
+
+    def unseen(self, split: Split) -> Split:
+        """A stored split, less any held-out images that would add nothing to the check."""
+        return unseen(split, self._pool)
+
+    @cached_property
+    def _pool(self) -> Pool:
+        masks = mask_metric(self.metric)
+        calibration = self.calibration.thumbnails() if self.calibration else ()
+        return Pool(self.samples.thumbnails(), calibration, masks.true_places() if masks else {})
 
     def check_reference(self, indices: Sequence[int], tallies: np.ndarray) -> None:
         """Stops unless FP32's answers on these images mean something."""
-        check_reference(self.metric, tallies)
+        first, own = parts(self.metric, tallies)[0]
+        if isinstance(first, MeanIoU) and not self.experiment.data.insist:
+            check_fit(self.plain, first, indices, own)
+        check_reference(self.metric, indices, tallies)
 
     def calibration_set(self, split: Split) -> tuple[Samples, list[int]]:
         samples = self.calibration or self.samples
@@ -57,16 +90,43 @@ class Task:
             if "images" in settings.model_fields_set
             else max(8, CALIBRATION_PIXELS // image_pixels(samples.inputs))
         )
-        return samples, spread(pool, min(settings.images, limit))
+        others = tuple(end.calibration or end.samples for end in self.resized_ends.values())
+        return replace(samples, other_sizes=others), spread(pool, min(settings.images, limit))
+
+    @cached_property
+    def ends(self) -> dict[str, "Task"]:
+        """This task at "min" and "max" of a shape range, or at the nearest sizes at which FP32 makes sense. Each has
+        the same images in the same order, and a `feed` of the shapes that it covers."""
+        if self.originals is None:
+            return {}
+        sizes = checked_sizes(self.plain, self.metric, self.originals.scratch)
+        return {end: self._at(inputs, self.originals, self.originals.scratch / end) for end, inputs in sizes.items()}
+
+    @property
+    def resized_ends(self) -> dict[str, "Task"]:
+        """The ends that differ from opt in more than their batch."""
+        pixels = image_pixels(self.samples.inputs)
+        return {name: end for name, end in self.ends.items() if image_pixels(end.samples.inputs) != pixels}
+
+    def _at(self, inputs: Inputs, originals: Originals, folder: Path) -> "Task":
+        def again(samples: Samples, items: Iterable[Any], name: str) -> Samples:
+            if samples.are_pixels:
+                return spool(items, inputs, folder / name)
+            return stretched(samples, range(len(samples)), inputs, folder / name)
+
+        samples = again(self.samples, originals.images, "images")
+        calibration = self.calibration and again(self.calibration, originals.calibration, "calibration")
+        feed = _typical_feed(self.plain, samples)
+        fp32 = run_fp32(self.plain, feed)
+        metric = metric_on(self.metric, samples, originals.masks, self.experiment.data, fp32)
+        return replace(self, metric=metric, calibration=calibration, feed=feed, fp32=fp32, originals=None)
 
 
 def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
     """The model is checked on the first image before the others are read, so that a wrong shape fails at once."""
-    listing = list_images(experiment.data)
-    seen = listing.shapes(list(declared(source.model)))
-    inputs = resolve_inputs(source.model, experiment.input, paddle.preprocessing(experiment.model), seen)
-    feed = spool([listing.first], inputs, scratch / "first").feed([0])
-    plain, known = prepare(source.model, inputs, feed)
+    model, listing = drop_outputs(source.model, experiment.outputs), list_images(experiment.data)
+    inputs = _inputs(experiment, model, listing, listing.picture_sizes())
+    plain, known = prepare(model, inputs, spool([listing.first], inputs, scratch / "first").feed([0]))
     if not plain.layers:
         raise InputError(
             f"{source.name} has no Conv, ConvTranspose, Gemm or MatMul layer, so there is nothing to search."
@@ -76,21 +136,55 @@ def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
         if not ranges.keys() - {entry.name for entry in inputs}:
             raise InputError(f"{cache} names none of this model's inner tensors. It was made for another model.")
         known = KnownScales(known.ranges | ranges, known.weights)
+    has_range = len(ends(inputs)) > 1
 
-    samples = spool(listing.items, inputs, scratch / "images")
-    feed = samples.feed(samples.batches(range(len(samples)))[0])
+    def kept(items: Iterable[Any], name: str) -> Iterable[Any]:
+        return Replay.record(items, scratch / f"{name}.items") if has_range else items
+
+    images = kept(listing.items, "images")
+    samples = spool(images, inputs, scratch / "images")
+    # A Paddle export's resizing may suit the first picture and not the others.
+    _inputs(experiment, model, listing, list(dict.fromkeys(frame.size for frame in samples.frames if frame)))
+    feed = _typical_feed(plain, samples)
+    if plain.varying_shapes:
+        plain, _ = prepare(model, inputs, feed)
     fp32 = run_fp32(plain, feed)
-    metric, data_digest = make_metric(experiment, listing, samples, plain, fp32)
-    calibration = None
-    if experiment.data.calibration is not None:
-        found = list_items(experiment.data.calibration, "data.calibration")
-        wanted = experiment.calibration.images
-        items = (
-            spread(found.files, wanted)
-            if found.files
-            else (item for _, item in zip(range(wanted), found.items, strict=False))
-        )
-        calibration = spool(items, inputs, scratch / "calibration")
-        if set(calibration.digests) <= set(samples.digests):
-            calibration = None  # they are the same images, and then the held-out ones must be left out of it
-    return Task(experiment, source.name, source.sha256, plain, known, metric, data_digest, calibration, feed, fp32)
+    listed = list_masks(experiment, listing, samples, list(fp32))
+    masks = {name: kept(items, f"masks{number}") for number, (name, items) in enumerate(listed.items())}
+    metric, data_digest = make_metric(experiment, masks, samples, plain, fp32)
+
+    others = kept(_calibration_items(experiment, listing), "calibration")
+    calibration = spool(others, inputs, scratch / "calibration")
+    # All the images again mean no more than the default, which leaves out the held-out ones.
+    apart = calibration if len(calibration) and set(calibration.digests) != set(samples.digests) else None
+    originals = Originals(images, masks, others, scratch) if has_range else None
+    return Task(experiment, source.name, source.sha256, plain, known, metric, data_digest, apart, feed, fp32, originals)
+
+
+def _inputs(
+    experiment: Experiment, model: onnx.ModelProto, listing: Listing, sizes: Sequence[tuple[int, int]]
+) -> Inputs:
+    real = declared(model)
+    fallback = paddle.preprocessing(experiment.model)
+    return resolve_inputs(model, experiment.input, fallback, listing.shapes(list(real)))
+
+
+def _calibration_items(experiment: Experiment, images: Listing) -> Iterable[Any]:
+    given, wanted = experiment.data.calibration, experiment.calibration.images
+    if given is None or given is experiment.data.images:
+        return ()
+    found = list_items(given, "data.calibration")
+    if not found.files:
+        return itertools.islice(found.items, wanted)
+    return () if set(found.files) == set(images.files) else spread(found.files, wanted)
+
+
+def _typical_feed(network: Network, samples: Samples) -> Feed:
+    """The first batch. Where sizes depend on the picture, one with much in it: an empty one leaves layers idle."""
+    batches = samples.batches(range(len(samples)))
+    if not network.varying_shapes:
+        return samples.feed(batches[0])
+    run = fp32_runner(network)
+    return samples.feed(
+        max(spread(batches, TYPICAL_BATCHES), key=lambda batch: sum(v.size for v in run(samples.feed(batch)).values()))
+    )

@@ -52,6 +52,7 @@ def test_files_as_people_save_them_read_alike(saved):
         (CLEAN.replace("图 片", "x" * 5000), "data.images: .*cannot be opened"),
         (CLEAN + "target: {build_timeout: 1e12}", "target.build_timeout: .*less than or equal to 1000000"),
         (CLEAN + "target: {workspace_mb: 99999999999999999999}", "target.workspace_mb"),
+        (CLEAN + "outputs: {y: depth}", "outputs.y: .*'values'"),
         ("model: m.onnx", "data: missing"),
         ("", "key: value"),
         (CLEAN.replace("图 片", "été").encode("latin-1"), "UTF-8"),

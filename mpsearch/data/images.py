@@ -1,74 +1,133 @@
 """From an image, as a file or an array, to what the model takes."""
 
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from mpsearch.data.discover import ARRAYS
+from mpsearch.data.decoder import Picture
+from mpsearch.data.items import unpack
 from mpsearch.errors import InputError
-from mpsearch.model.inputs import MAX_ELEMENTS, ModelInput, batch_size
+from mpsearch.model.inputs import ModelInput, batch_size
 
-MAX_PIXELS = 80_000_000
-LETTERBOX_GREY = 114
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    too_large = InputError(f"{path} has more than {MAX_PIXELS:,} pixels, which is the limit. Resize or tile it.")
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise too_large
-            yield image
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{path} is corrupt or not an image ({error}). Replace or remove it.") from None
+PADDING_GREY = 114
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+OVERSHOOT = 1.5  # sharpening and bicubic resizing leave floats past the top of their range
 
 
-def read_arrays(path: Path) -> Any:
-    try:
-        if path.suffix.lower() == ".npy":
-            return np.load(path, mmap_mode="r")
-        with np.load(path) as archive:
-            if sum(entry.file_size for entry in archive.zip.infolist()) > 4 * MAX_ELEMENTS:
-                raise InputError(f"{path} unpacks to more than {MAX_ELEMENTS >> 28} GiB, the limit. Split it.")
-            return dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is corrupt or not a file of NumPy arrays ({error}). Replace or remove it.") from None
+class Units(Enum):
+    ARRAY = "is an array for the model"
+    BYTES = "is a picture"
+    FRACTIONS = "holds floats from 0 to 1"
+    NUMBERS = "holds larger numbers"
+    DEEP = "has more than 8 bits, as input.divide_by expects"
 
 
-def fit(image: Image.Image, size: tuple[int, int], letterbox: bool, method: Image.Resampling, fill: Any) -> Image.Image:
-    return ImageOps.pad(image, size, method, fill) if letterbox else image.resize(size, method)
+# One data set cannot hold both of a pair, since no one setting suits them.
+CLASHES = [
+    *((Units.ARRAY, other) for other in Units if other is not Units.ARRAY),
+    (Units.FRACTIONS, Units.NUMBERS),
+    (Units.BYTES, Units.DEEP),
+]
 
 
-def pixels(image: Image.Image, entry: ModelInput) -> np.ndarray:
+@dataclass(frozen=True)
+class Frame:
+    """What a mask has to know of its picture."""
+
+    size: tuple[int, int]  # width and height, upright
+    orientation: int
+
+
+@dataclass(frozen=True)
+class Decoded:
+    samples: list[list[np.ndarray]]  # an array for each input
+    units: Units
+    frame: Frame | None = None
+
+
+def fit(image: Image.Image, size: tuple[int, int], resize: str, method: Image.Resampling, fill: Any) -> Image.Image:
+    if resize == "stretch":
+        return image.resize(size, method)
+    return ImageOps.pad(image, size, method, fill, centering=(0.5, 0.5) if resize == "letterbox" else (0, 0))
+
+
+def resized(values: np.ndarray, size: tuple[int, int], resize: str = "stretch", fill: float = 0) -> np.ndarray:
+    """Bytes or 32-bit floats as height x width x bands, at `size` (width, height)."""
+    method = Image.Resampling.BILINEAR
+    if values.dtype == np.uint8 and values.shape[2] == 3:  # the same as band by band, and faster
+        return np.asarray(fit(Image.fromarray(values), size, resize, method, (fill,) * 3))
+    bands = (fit(Image.fromarray(band), size, resize, method, fill) for band in values.transpose(2, 0, 1))
+    return np.dstack([np.asarray(band) for band in bands])
+
+
+def _bands(values: np.ndarray, entry: ModelInput, name: str) -> np.ndarray:
+    """The bands that the model takes. For a grey or colour model, a second or fourth one is alpha."""
+    assert entry.image is not None
+    channels, bands = entry.image[0], values.shape[2]
+    if bands == channels:
+        return values
+    if channels not in (1, 3) or bands > 4:
+        raise InputError(
+            f"{name} has {bands} bands, but '{entry.name}' takes {channels}. Save the pictures with those bands, or "
+            "give .npz files of preprocessed arrays."
+        )
+    if bands < 3 or channels == 3:
+        return values[..., : 1 if bands < 3 else 3]
+    if values.dtype == np.uint8:
+        return np.atleast_3d(np.asarray(Image.fromarray(values[..., :3]).convert("L")))
+    grey = values[..., :3] @ LUMA[:, None]
+    return grey if values.dtype.kind == "f" else np.rint(grey).astype(values.dtype)
+
+
+def _levels(values: np.ndarray, entry: ModelInput, name: str) -> tuple[np.ndarray, Units, float]:
+    """The values in the units that `divide_by` applies to, what they were saved as, and the grey for padding."""
+    settings = entry.settings
+    if values.dtype == np.uint8:
+        return values, Units.BYTES, PADDING_GREY
+    levels = values.astype(np.float32)
+    if not np.isfinite(levels).all():
+        raise InputError(f"{name} holds values that are not finite numbers. Fill them in, or remove it.")
+    top = settings.divide_by * max(1, *map(abs, settings.mean), *settings.std)
+    if top > 256 or (entry.dtype.kind in "iu" and entry.dtype.itemsize > 1):
+        return levels, Units.DEEP, PADDING_GREY * top / 255
+    if values.dtype == np.uint16:
+        return levels / 257, Units.BYTES, PADDING_GREY
+    peak = float(np.abs(levels).max())
+    if values.dtype.kind == "f" and peak <= OVERSHOOT and top > 100:  # the settings are for bytes
+        return levels * 255, Units.FRACTIONS if peak else Units.BYTES, PADDING_GREY
+    if peak > 255 * OVERSHOOT and (settings.divide_by == 255 or entry.dtype.kind != "f"):
+        raise InputError(
+            f"{name} holds {values.dtype} values up to {peak:g}, which is far past 255. Set input.divide_by to what "
+            "the model's training divided them by, or save the pictures with 8 bits."
+        )
+    return levels, Units.NUMBERS, PADDING_GREY if top > 100 else PADDING_GREY * top / 255
+
+
+def _pixels(picture: Picture, entry: ModelInput, name: str) -> Decoded:
     """The picture at the input's size, layout and colour order, not yet normalized."""
     assert entry.image is not None
     channels, height, width = entry.image
-    settings = entry.settings
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        deep = np.asarray(image, np.float32)
-        image = Image.fromarray(
-            deep if settings.divide_by > 256 else np.rint(deep.clip(0, 65535) / 257).astype(np.uint8)
-        )
-    if image.mode != "F":
-        image = image.convert("RGB" if channels == 3 else "L")
-    fill = (LETTERBOX_GREY,) * 3 if image.mode == "RGB" else LETTERBOX_GREY
-    array = np.atleast_3d(
-        np.asarray(fit(image, (width, height), settings.resize == "letterbox", Image.Resampling.BILINEAR, fill))
-    )
-    array = np.broadcast_to(array, (height, width, channels))[..., :: -1 if settings.color == "bgr" else 1]
-    return np.ascontiguousarray(array if entry.channels_last else array.transpose(2, 0, 1))[None]
+    values, units, grey = _levels(_bands(picture.upright, entry, name), entry, name)
+    array = np.broadcast_to(resized(values, (width, height), entry.settings.resize, grey), (height, width, channels))
+    array = (array if entry.channels_last else array.transpose(2, 0, 1))[None]
+    array = swap_colours(array, entry) if entry.settings.color == "bgr" else array
+    return Decoded([[np.ascontiguousarray(array)]], units, Frame(picture.size, picture.orientation))
+
+
+def swap_colours(pixels: np.ndarray, entry: ModelInput) -> np.ndarray:
+    """RGB to BGR or back, in a batch. Further bands keep their place."""
+    axis = -1 if entry.channels_last else 1
+    bands = pixels.shape[axis]
+    return pixels.take([2, 1, 0, *range(3, bands)], axis) if bands >= 3 else pixels
 
 
 def normalize(values: np.ndarray, entry: ModelInput) -> np.ndarray:
+    if entry.dtype.kind in "iu" and values.dtype.kind == "f":
+        values = np.rint(values).clip(np.iinfo(entry.dtype).min, np.iinfo(entry.dtype).max)
     if entry.dtype.kind != "f":
         return values.astype(entry.dtype)
     shape = (-1,) if entry.channels_last else (-1, 1, 1)
@@ -91,41 +150,29 @@ def check_preprocessing(entry: ModelInput) -> None:
         )
 
 
-def unpack(item: Any) -> Any:
-    return read_arrays(item) if isinstance(item, Path) and item.suffix.lower() in ARRAYS else item
-
-
-def as_picture(item: Any) -> Path | Image.Image | None:
-    """Bytes as height x width (x channels) are a picture; other arrays are ready for the model."""
-    if isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.shape[2:] in ((), (3,), (4,)) and item.ndim > 1:
-        return Image.fromarray(item)
-    return item if isinstance(item, Path | Image.Image) else None
-
-
-def decode(item: Any, inputs: Sequence[ModelInput], name: str) -> tuple[list[list[np.ndarray]], bool]:
-    """The samples in one item, each an array per input, and whether they are pixels that still need normalizing."""
+def decode(item: Any, inputs: Sequence[ModelInput], name: str) -> Decoded:
     item = unpack(item)
-    if (picture := as_picture(item)) is not None:
+    if isinstance(item, Picture):
         if len(inputs) > 1 or inputs[0].image is None:
             raise InputError(
                 f"{name} is a picture, but the model takes "
                 f"{', '.join(f'{e.name} {list(e.shape.opt)}' for e in inputs)}. "
                 "Give .npz files with one preprocessed array for each input."
             )
-        if isinstance(picture, Image.Image):
-            return [[pixels(picture, inputs[0])]], True
-        with opened(picture) as image:
-            return [[pixels(image, inputs[0])]], True
+        return _pixels(item, inputs[0], name)
     named = item if isinstance(item, Mapping) else {inputs[0].name: item}
     if len(inputs) == len(named) == 1:
         named = {inputs[0].name: next(iter(named.values()))}
     batched = [entry.shape.opt[:1] == (batch_size(inputs),) for entry in inputs]
     arrays = [_array(named, entry, name, batched=flag) for entry, flag in zip(inputs, batched, strict=True)]
     counts = {len(array) for array, flag in zip(arrays, batched, strict=True) if flag}
+    if counts == {0}:
+        raise InputError(f"{name} holds no samples. Remove it.")
     if len(counts) != 1:
         raise InputError(f"The arrays in {name} hold different numbers of samples.")
     rows = range(counts.pop())
-    return [[a[row : row + 1] if flag else a for a, flag in zip(arrays, batched, strict=True)] for row in rows], False
+    samples = [[a[row : row + 1] if flag else a for a, flag in zip(arrays, batched, strict=True)] for row in rows]
+    return Decoded(samples, Units.ARRAY)
 
 
 def _array(named: Mapping[str, Any], entry: ModelInput, name: str, *, batched: bool) -> np.ndarray:

@@ -1,47 +1,85 @@
 """From a mask, as people save it, to class numbers."""
 
+import math
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 
-from mpsearch.data.images import fit, opened, unpack
+from mpsearch.data.decoder import Picture
+from mpsearch.data.images import Frame, fit
+from mpsearch.data.items import unpack
+from mpsearch.data.outputs import MaskOutput
 from mpsearch.errors import InputError
-from mpsearch.experiment import Data
+from mpsearch.experiment import INSIST, Data
 
 PADDING = 65535  # the bars of a letterbox, and negative labels
+MAX_DISTORTION = 0.03  # of the aspect ratio
 
 
-def read_mask(mask: Any, image: Any, name: str, data: Data, size: tuple[int, int], letterbox: bool) -> np.ndarray:
-    """The mask's values at `size` (width, height), before any label map."""
-    mask = unpack(mask)
-    if isinstance(mask, Path):
-        with opened(mask) as file:
-            mask = np.asarray(_upright(file, image))
-    values = np.asarray(mask)
+def read_mask(mask: Any, frame: Frame | None, name: str, data: Data, output: MaskOutput, resize: str) -> np.ndarray:
+    """The mask's values in the shape of the output's labels, before any label map."""
+    mask = unpack(mask, indexed=True)
+    values = _upright(mask, frame) if isinstance(mask, Picture) else np.asarray(mask)
+    planes = _planes(values, name, data, output)
+    if (
+        planes.dtype.kind not in "biuf"
+        or not planes.size
+        or (planes != np.rint(planes)).any()
+        or planes.max() > PADDING
+    ):
+        raise InputError(f"{name} is not a mask: it should have a whole class number in each pixel.")
+    if frame and not data.insist:
+        _check_aspect(planes.shape[:0:-1], frame.size, name)
+    if output.depth > 1:
+        slices = ((np.arange(output.depth) + 0.5) * len(planes) / output.depth).astype(int)
+        planes = planes[slices]
+    size = (output.width, output.height // output.depth)
+    labels = np.where(planes < 0, PADDING, planes.astype(np.int32)).astype(np.int32)
+    fitted = [np.asarray(fit(Image.fromarray(one), size, resize, Image.Resampling.NEAREST, PADDING)) for one in labels]
+    return np.array(fitted, np.uint16).reshape(output.shape)
+
+
+def _planes(values: np.ndarray, name: str, data: Data, output: MaskOutput) -> np.ndarray:
+    """As (planes, height, width). A volume has a plane for each slice, and a multilabel mask one for each channel."""
+    while values.ndim > 3 and len(values) == 1:
+        values = values[0]
+    if output.multilabel and output.channels > 1:
+        if values.ndim != 3 or output.depth > 1 or output.channels not in (values.shape[0], values.shape[2]):
+            raise InputError(
+                f"{name} has shape {list(values.shape)}, but '{output.name}' is multilabel, so each mask needs "
+                f"{output.channels} bands of 0 and 1, as a picture or a .npy file."
+            )
+        return values.transpose(2, 0, 1) if values.shape[2] == output.channels else values
+    if output.depth > 1:
+        if values.ndim != 3:
+            raise InputError(f"{name} is not a mask of a volume: it should be a .npy file of depth x height x width.")
+        return values
     if values.ndim == 3 and values.shape[2] <= 4:
         values = _from_colours(values, name, data)
-    values = values[0] if values.ndim == 3 and len(values) == 1 else values
-    if values.ndim != 2 or (values.dtype.kind == "f" and (values != np.rint(values)).any()) or values.max() > PADDING:
+    if values.ndim not in (2, 3) or values.shape[:-2] not in ((), (1,)):
         raise InputError(f"{name} is not a mask: it should be height x width, with a whole class number in each pixel.")
-    labels = Image.fromarray(np.where(values < 0, PADDING, values.astype(np.int32)).astype(np.int32))
-    return np.asarray(fit(labels, size, letterbox, Image.Resampling.NEAREST, PADDING)).astype(np.uint16)
+    return values.reshape(1, *values.shape[-2:])
 
 
-def _upright(mask: Image.Image, image: Any) -> Image.Image:
+def _upright(mask: Picture, frame: Frame | None) -> np.ndarray:
     """A mask that has the sideways size of its EXIF-rotated image was drawn on the stored pixels, and turns too."""
-    if (
-        isinstance(image, Path)
-        and isinstance(unpack(image), Path)
-        and not mask.getexif().get(ExifTags.Base.Orientation)
-    ):
-        with opened(image) as file:
-            orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
-            if orientation > 4 and (mask.width - mask.height) * (file.width - file.height) > 0:
-                mask.getexif()[ExifTags.Base.Orientation] = orientation
-    return ImageOps.exif_transpose(mask)
+    if frame and frame.orientation > 4 and mask.orientation == 1:
+        (width, height), (its_width, its_height) = mask.size, frame.size
+        if (width - height) * (its_width - its_height) < 0:
+            return replace(mask, orientation=frame.orientation).upright
+    return mask.upright
+
+
+def _check_aspect(mask: tuple[int, ...], image: tuple[int, int], name: str) -> None:
+    rounding = 0.5 / min(*mask, *image)
+    if abs(math.log(mask[0] / mask[1] * image[1] / image[0])) > MAX_DISTORTION + rounding:
+        raise InputError(
+            f"{name} is {mask[0]}x{mask[1]} and its image is {image[0]}x{image[1]}, another aspect ratio, so their "
+            f"pixels may not line up. Give masks of the whole image. If it was only stretched, set {INSIST}."
+        )
 
 
 def _from_colours(values: np.ndarray, name: str, data: Data) -> np.ndarray:

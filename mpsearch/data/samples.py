@@ -2,17 +2,21 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpsearch.data import images
+from mpsearch.data.decoder import NUMPY_HEADERS, Picture
 from mpsearch.data.discover import find_images
+from mpsearch.data.images import Decoded, Frame, Units
+from mpsearch.data.items import snapshots, unpack
+from mpsearch.data.likeness import thumbnail
 from mpsearch.errors import InputError
 from mpsearch.files import digest
-from mpsearch.model.inputs import ModelInput, Shape, batch_size
+from mpsearch.model.inputs import ModelInput, Shape, batch_size, resample
 from mpsearch.model.session import in_parallel
 
 
@@ -23,12 +27,18 @@ class Samples:
     names: tuple[str, ...]
     digests: tuple[str, ...]  # of each sample as decoded and resized
     are_pixels: bool
+    frames: tuple[Frame | None, ...] = ()
+    other_sizes: tuple["Samples", ...] = ()  # for calibration: the same images at the ends of a shape range
 
     def __len__(self) -> int:
         return len(self.names)
 
     def path(self, index: int, what: object) -> Path:
         return self.folder / f"{index}.{what}.npy"
+
+    def load(self, index: int, what: object) -> np.ndarray:
+        with NUMPY_HEADERS:
+            return np.load(self.path(index, what))
 
     def batches(self, indices: Sequence[int]) -> list[Sequence[int]]:
         size = batch_size(self.inputs)
@@ -40,7 +50,7 @@ class Samples:
         feed = {}
         for number, entry in enumerate(self.inputs):
             rows = np.resize(batch, size if entry.shape.opt[:1] == (size,) else 1)
-            parts = [np.load(self.path(index, number)) for index in rows]
+            parts = [self.load(index, number) for index in rows]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts)
             feed[entry.name] = images.normalize(values, entry) if self.are_pixels else values
         return feed
@@ -49,7 +59,12 @@ class Samples:
         """Changes whenever what the model sees of these samples does."""
         settings = [entry.settings.model_dump(include={"divide_by", "mean", "std"}) for entry in self.inputs]
         numbers = [{key: np.asarray(value, float).tolist() for key, value in entry.items()} for entry in settings]
-        return digest(numbers, self.are_pixels, [self.digests[index] for index in indices])
+        chosen = list(indices)
+        others = [other.identity(chosen) for other in self.other_sizes]
+        return digest(numbers, self.are_pixels, [self.digests[index] for index in chosen], *others)
+
+    def thumbnails(self) -> np.ndarray:
+        return np.array([self.load(index, "thumbnail") for index in range(len(self))])
 
 
 @dataclass(frozen=True)
@@ -63,18 +78,23 @@ class Listing:
 
     def shapes(self, names: Sequence[str]) -> dict[str, Shape]:
         """The shapes of the inputs, if the items are ready-made arrays."""
-        item = images.unpack(self.first)
-        if images.as_picture(item) is not None:
+        item = unpack(self.first)
+        if isinstance(item, Picture):
             return {}
         named = item if isinstance(item, Mapping) else {names[0]: item}
         return {names[0] if len(names) == 1 else name: np.shape(array) for name, array in named.items()}
+
+    def picture_sizes(self) -> list[tuple[int, int]]:
+        """The first item's width and height, if it is a picture."""
+        item = unpack(self.first)
+        return [item.size] if isinstance(item, Picture) else []
 
 
 def list_items(source: Any, setting: str, masks: Sequence[Path] = ()) -> Listing:
     if isinstance(source, Path):
         files, listed = find_images(source, setting, masks)
         return Listing(files[0], files, files, listed)
-    items = iter(source)
+    items = snapshots(source)
     first = next(items, None)
     if first is None:
         raise InputError(f"{setting} is empty. A generator can be read only once; pass a list to use it again.")
@@ -84,25 +104,53 @@ def list_items(source: Any, setting: str, masks: Sequence[Path] = ()) -> Listing
 def spool(items: Iterable[Any], inputs: Sequence[ModelInput], folder: Path) -> Samples:
     for entry in inputs:
         images.check_preprocessing(entry)
-    folder.mkdir(parents=True)
-    store = Samples(folder, tuple(inputs), (), (), False)
 
-    def decode(numbered: tuple[int, Any]) -> tuple[str, list[list[np.ndarray]], bool]:
+    def decode(numbered: tuple[int, Any]) -> tuple[str, Decoded]:
         number, item = numbered
         name = str(item) if isinstance(item, Path) else f"item {number}"
-        return name, *images.decode(item, inputs, name)
+        return name, images.decode(item, inputs, name)
 
+    return _store(in_parallel(decode, enumerate(snapshots(items))), inputs, folder)
+
+
+def stretched(samples: Samples, indices: Iterable[int], inputs: Sequence[ModelInput], folder: Path) -> Samples:
+    """These samples at the sizes of other inputs, made from what is stored."""
+    batch = batch_size(samples.inputs)
+
+    def stretch(values: np.ndarray, old: ModelInput, new: ModelInput) -> np.ndarray:
+        if not samples.are_pixels:
+            shape = (1, *new.shape.opt[1:]) if old.shape.opt[:1] == (batch,) else new.shape.opt
+            return resample({new.name: values}, {new.name: shape})[new.name]
+        height, width = new.extent
+        picture = images.resized(values[0] if old.channels_last else values[0].transpose(1, 2, 0), (width, height))
+        return (picture if old.channels_last else picture.transpose(2, 0, 1))[None]
+
+    def one(index: int) -> tuple[str, Decoded]:
+        pairs = enumerate(zip(samples.inputs, inputs, strict=True))
+        arrays = [stretch(samples.load(index, number), *pair) for number, pair in pairs]
+        units = Units.BYTES if samples.are_pixels else Units.ARRAY
+        return samples.names[index], Decoded([arrays], units, samples.frames[index])
+
+    return _store(in_parallel(one, indices), inputs, folder)
+
+
+def _store(decoded: Iterable[tuple[str, Decoded]], inputs: Sequence[ModelInput], folder: Path) -> Samples:
+    folder.mkdir(parents=True)
+    store = Samples(folder, tuple(inputs), (), (), False)
     names: list[str] = []
-    digests, kinds = [], {}
-    # Loaders often refill one buffer, so arrays are copied before the next is asked for.
-    copies = (item.copy() if isinstance(item, np.ndarray) else item for item in items)
-    for name, samples, are_pixels in in_parallel(decode, enumerate(copies)):
-        kinds[are_pixels] = name
-        if len(kinds) > 1:
-            raise InputError(f"{kinds[True]} is a picture and {kinds[False]} is an array for the model. Keep one kind.")
-        for row, arrays in enumerate(samples):
+    digests, frames, examples = [], [], {}
+    for name, item in decoded:
+        examples[item.units] = name
+        for one, other in images.CLASHES:
+            if one in examples and other in examples:
+                raise InputError(f"{examples[one]} {one.value} and {examples[other]} {other.value}. Keep one kind.")
+        for row, arrays in enumerate(item.samples):
             for number, array in enumerate(arrays):
                 np.save(store.path(len(names), number), array)
-            names.append(name if len(samples) == 1 else f"{name}[{row}]")
+            np.save(store.path(len(names), "thumbnail"), thumbnail(arrays, inputs))
+            names.append(name if len(item.samples) == 1 else f"{name}[{row}]")
             digests.append(digest(*(array.tobytes() for array in arrays)))
-    return Samples(folder, tuple(inputs), tuple(names), tuple(digests), True in kinds)
+            frames.append(item.frame)
+    return replace(
+        store, names=tuple(names), digests=tuple(digests), are_pixels=Units.ARRAY not in examples, frames=tuple(frames)
+    )

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mpsearch.model.inputs import resample
+
 MIN_CLASS_SHARE = 1e-4
 MIN_CLASS_PIXELS = 32
+MIN_CLASS_IOU = 0.02  # FP32 hits a class below this by accident
 RESAMPLES = 400
 
 
@@ -22,14 +25,42 @@ class Loss:
     outputs: dict[str, float] = field(default_factory=dict)
     label_free: float | None = None
     with_masks: float | None = None
-    worst_class: float = 0.0
+    worst_class: float = 0.0  # among the scored classes
     worst_class_error: float = 0.0
+    any_class: float = 0.0  # the worst among all that occur, however rare
+    any_class_error: float = 0.0
+    class_share: float = 0.0  # the largest share of its FP32 IoU that a scored class loses
+    class_share_error: float = 0.0
+    values: float = 0.0  # the relative error of outputs that are numbers, in a model that also has masks
+    values_error: float = 0.0
+
+
+def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Pixels by true and by predicted class. A truth of `classes` is ignored."""
+    pairs = truth.ravel().astype(np.intp) * classes + predicted.ravel()
+    return np.bincount(pairs, minlength=classes**2)[: classes**2].reshape(classes, classes)
 
 
 def count(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
-    """Pixels per class that are (in both, in the truth, in the prediction). A truth of `classes` is ignored."""
-    pairs = truth.ravel().astype(np.intp) * classes + predicted.ravel()
-    return margins(np.bincount(pairs, minlength=classes**2)[: classes**2].reshape(classes, classes))
+    """Pixels per class that are (in both, in the truth, in the prediction)."""
+    return margins(confusion(truth, predicted, classes))
+
+
+def count_planes(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """As `count`, for masks with a plane of yes and no for each class."""
+    return np.stack([count(*planes, 2)[:, 1] for planes in zip(truth, predicted, strict=True)], 1)
+
+
+def kappa(counts: np.ndarray) -> float:
+    """Agreement beyond chance, on Cohen's scale from 0 to 1."""
+    both, truth, found = counts / max(counts[1].sum(), 1)
+    chance = truth @ found
+    return float((both.sum() - chance) / max(1 - chance, 1e-12))
+
+
+def count_resized(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """As `count`, with the truth stretched to the prediction's size."""
+    return count(resample({"mask": truth}, {"mask": predicted.shape})["mask"], predicted, classes)
 
 
 def margins(confusion: np.ndarray) -> np.ndarray:
@@ -69,9 +100,16 @@ def resampled(tallies: np.ndarray, block: np.ndarray) -> np.ndarray:
     return np.tensordot(np.vstack([np.ones(size), draws]), sums, 1)
 
 
+def worst(losses: np.ndarray) -> tuple[float, float]:
+    """The largest of the classes' losses over the `resampled` sums, and its deviation. A resample that lacks a class
+    says nothing about it, and so gets the class's loss as it was measured."""
+    largest = np.nan_to_num(np.where(np.isnan(losses), losses[0], losses)).max(1, initial=0)
+    return float(largest[0]), float(largest[1:].std())
+
+
 def summarize(losses: Mapping[str, np.ndarray], images: int) -> Loss:
     """`losses` holds each output's loss over the `resampled` sums."""
-    worst = np.max(list(losses.values()), axis=0)
-    low, high = np.quantile(worst[1:], [0.025, 0.975]).tolist()
+    largest = np.max(list(losses.values()), axis=0)
+    low, high = np.quantile(largest[1:], [0.025, 0.975]).tolist()
     outputs = {name: float(values[0]) for name, values in losses.items()}
-    return Loss(float(worst[0]), low, high, float(worst[1:].std()), images, outputs)
+    return Loss(float(largest[0]), low, high, float(largest[1:].std()), images, outputs)

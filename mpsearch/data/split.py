@@ -1,14 +1,17 @@
 """Which images the search may see, and which are kept to check its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from mpsearch.data.likeness import Gallery
+from mpsearch.data.score import MIN_CLASS_PIXELS
 from mpsearch.errors import InputError
 
 MIN_IMAGES = 6
+MIN_HELD_OUT = 2  # blocks of images: one alone has no spread
 MAX_SEARCH_IMAGES = 200
 HELD_OUT_SHARE = 1 / 3
 T = TypeVar("T")
@@ -18,6 +21,20 @@ T = TypeVar("T")
 class Split:
     search: list[int]  # shuffled, so that any first few are a fair sample
     held_out: list[int]
+
+
+class Pool:
+    """What a split has to know of the images. `calibration` holds the thumbnails of data.calibration, and `masks`
+    the places of the true classes, by output."""
+
+    def __init__(self, thumbnails: np.ndarray, calibration: Iterable[np.ndarray], masks: Mapping[str, np.ndarray]):
+        self.gallery = Gallery(thumbnails, masks.values())
+        self.blocks = blocks(len(thumbnails))
+        self.calibrated = {index for thumbnail in calibration for index in self.gallery.looking_like(thumbnail)}
+        self.pixels = {name: places.sum(-1) for name, places in masks.items()}  # as (images, classes)
+        self.labelled = np.ones(len(thumbnails), bool)
+        if masks:
+            self.labelled = np.hstack(list(self.pixels.values())).sum(1) >= MIN_CLASS_PIXELS
 
 
 def blocks(count: int) -> np.ndarray:
@@ -31,20 +48,51 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return [items[(2 * step + 1) * len(items) // (2 * count)] for step in range(count)]
 
 
-def split_images(digests: Sequence[str], calibration: Sequence[str], seed: int) -> Split:
-    """Images are told apart by content: a copy of one that is searched or calibrated on is not held out."""
-    if len(set(digests)) < MIN_IMAGES:
+def split_images(pool: Pool, seed: int) -> Split:
+    """Images are told apart by their looks: a near copy of one that is searched or calibrated on is not held out, and
+    nor is one whose mask has nothing to score."""
+    original = pool.gallery.originals()
+    groups = np.unique(original[pool.labelled])
+    if len(groups) < MIN_IMAGES:
+        which = "" if pool.labelled.all() else " with a mask that is not all 'ignore'"
         raise InputError(
-            f"data.images has {len(set(digests))} different images, too few to hold any out for checking the answer. "
-            f"Give at least {MIN_IMAGES}; 100 or more make the check tight."
+            f"data.images has {len(groups)} different images{which}, counting near copies as one, too few to hold any "
+            f"out for checking the answer. Give at least {MIN_IMAGES}; 100 or more make the check tight."
+        )
+    free = np.setdiff1d(groups, original[list(pool.calibrated)])
+    if len(free) < MIN_HELD_OUT:
+        raise InputError(
+            f"data.calibration holds copies or near copies of all but {len(free)} of data.images, too few to hold out "
+            "for checking the answer. Calibrate on other images, or remove data.calibration."
         )
     random = np.random.default_rng(seed)
-    block = blocks(len(digests))
-    stretches = np.array_split(np.arange(block[-1] + 1), max(1, round((block[-1] + 1) * HELD_OUT_SHARE)))
-    kept = np.isin(block, [random.choice(stretch) for stretch in stretches])  # one from each part of the data
-    search = random.permutation(np.flatnonzero(~kept))[:MAX_SEARCH_IMAGES].tolist()
-    seen = {digests[index] for index in search} | set(calibration)
-    held_out = [index for index in np.flatnonzero(kept).tolist() if digests[index] not in seen]
-    if not held_out:
-        raise InputError("Every image that could be held out is a copy of another. Remove the copies from data.images.")
-    return Split(search, held_out)
+    possible = np.unique(pool.blocks[free])
+    wanted = max(MIN_HELD_OUT, round(len(possible) * HELD_OUT_SHARE * len(groups) / len(free)))
+    stretches = np.array_split(possible, min(len(possible), wanted))
+    chosen = np.isin(pool.blocks[free], [random.choice(stretch) for stretch in stretches])  # from all over the data
+    kept = np.isin(original, free[chosen])
+    shuffled = random.permutation(np.flatnonzero(~kept)).tolist()
+    search = sorted(shuffled, key=lambda index: not pool.labelled[index])[:MAX_SEARCH_IMAGES]
+    return unseen(Split(search, np.flatnonzero(kept).tolist()), pool)
+
+
+def unseen(split: Split, pool: Pool) -> Split:
+    """The split with only those held-out images that add something to the check: labelled, and like no other."""
+    seen = pool.calibrated.union(*map(pool.gallery.copies_of, split.search))
+    held_out = []
+    for index in split.held_out:
+        if index not in seen and pool.labelled[index]:
+            held_out.append(index)
+            seen.update(pool.gallery.copies_of(index))
+    if len(set(pool.blocks[held_out])) < MIN_HELD_OUT or not split.search:
+        raise InputError(
+            f"Only {len(held_out)} of the images that could be held out differ from those that the search sees, too "
+            "few to check the answer on. Add images of other scenes to data.images, or remove the near copies."
+        )
+    for name, pixels in pool.pixels.items():
+        if np.count_nonzero(pixels[held_out].any(1)) < MIN_HELD_OUT or pixels[held_out].sum(0).max() < MIN_CLASS_PIXELS:
+            raise InputError(
+                f"The held-out masks of '{name}' are next to all 'ignore', so they cannot check the answer. "
+                "Give more labelled images, and check data.ignore_index and data.label_map."
+            )
+    return Split(split.search, held_out)

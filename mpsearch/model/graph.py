@@ -3,6 +3,7 @@
 Inside mpsearch a MatMul carries its bias as a third input, as Conv and Gemm do. `export` splits it off again.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -53,6 +54,20 @@ def captured(node: gs.Node) -> list[gs.Tensor]:
 
 def ints(*values: int) -> np.ndarray:
     return np.array(values, np.int64)
+
+
+def name_layers(graph: onnx.GraphProto) -> None:
+    """The first holder of a name keeps it. Others are numbered within their type, in file order."""
+    taken = {node.name for node in graph.node}
+    seen, counts = {""}, Counter[str]()
+    for node in graph.node:
+        if node.name in seen:
+            stem = node.name or node.op_type
+            while node.name in taken:
+                node.name = f"{stem}_{counts[stem]}"
+                counts[stem] += 1
+            taken.add(node.name)
+        seen.add(node.name)
 
 
 class Editor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from mpsearch.errors import InputError
 from mpsearch.experiment import Input, ShapeRange
 
 MAX_ELEMENTS = 2**29  # sixteen 4K frames, with room to spare
+MAX_BANDS = 16  # a last dimension this long is a width
 Shape = tuple[int, ...]
 
 
@@ -24,15 +25,29 @@ class ModelInput:
 
     @property
     def channels_last(self) -> bool:
-        return self.shape.opt[1] not in (1, 3) and self.shape.opt[-1] in (1, 3)
+        shape = self.shape.opt
+        if len(shape) < 2 or shape[1] in (1, 3):
+            return False
+        return shape[-1] in (1, 3) or shape[-1] < min(shape[1], MAX_BANDS)
 
     @property
     def image(self) -> tuple[int, int, int] | None:
-        """Channels, height and width, if this input takes pictures."""
+        """Channels, height and width, if this input can take pictures."""
         if len(self.shape.opt) != 4:
             return None
         _, a, b, c = self.shape.opt
-        return (c, a, b) if self.channels_last else (a, b, c) if a in (1, 3) else None
+        return (c, a, b) if self.channels_last else (a, b, c)
+
+    @property
+    def extent(self) -> Shape:
+        """The sizes of what is neither batch nor channels: height and width, after a volume's depth."""
+        shape = self.shape.opt
+        if len(shape) < 4:
+            return shape[-2:]
+        return shape[1:-1] if self.channels_last else shape[2:]
+
+    def at(self, shape: Shape) -> "ModelInput":
+        return replace(self, shape=ShapeRange(min=shape, opt=shape, max=shape))
 
 
 def declared(model: onnx.ModelProto) -> dict[str, tuple[np.dtype, tuple[int | None, ...] | None]]:
@@ -113,6 +128,11 @@ def _shape(dims: tuple[int | None, ...] | None, shape: ShapeRange | None, seen: 
 
 def batch_size(inputs: Sequence[ModelInput]) -> int:
     return max(inputs, key=lambda entry: len(entry.shape.opt)).shape.opt[0]
+
+
+def one_image(outputs: Mapping[str, np.ndarray], row: int, batch: int) -> dict[str, np.ndarray]:
+    """One row of a batch's outputs, as a batch of one."""
+    return {name: v[row : row + 1] if batch > 1 and v.shape[:1] == (batch,) else v for name, v in outputs.items()}
 
 
 def batch_values(inputs: Sequence[ModelInput]) -> int:

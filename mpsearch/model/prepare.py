@@ -2,8 +2,7 @@
 
 import re
 import tempfile
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
 
 from mpsearch.errors import InputError, MpsearchError
 from mpsearch.model import prequantized
-from mpsearch.model.graph import Editor, export, export_light
+from mpsearch.model.graph import Editor, export, export_light, name_layers
 from mpsearch.model.inputs import ModelInput, ends, listing, resample
 from mpsearch.model.network import Feed, Network, annotate
+from mpsearch.model.ports import cast_bytes_first
 from mpsearch.model.prequantized import KnownScales
 from mpsearch.model.session import CORES, reason, session
 from mpsearch.model.source import opset
@@ -29,14 +29,14 @@ RENAMING_OPTIMIZERS = ("MatMulAddFusion", "MatMul_BatchNormalization_Fusion", "G
 def prepare(source: onnx.ModelProto, inputs: Sequence[ModelInput], feed: Feed) -> tuple[Network, KnownScales]:
     model = onnx.ModelProto()
     model.CopyFrom(source)
-    _name_layers(model.graph)
+    name_layers(model.graph)
     _fix_inputs(model, inputs)
     model, known = prequantized.strip(model)
     expected = _run_source(model, inputs, feed, listing(source))
     half = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
     model = _simplify(_widen(_upgrade(model)))
-    _name_layers(model.graph)
-    network = annotate(gs.import_onnx(model), inputs, feed)
+    name_layers(model.graph)
+    network = annotate(gs.import_onnx(cast_bytes_first(model)), inputs, feed)
     if mismatch := difference(network, feed, expected, tolerance=2e-2 if half else 1e-3):
         raise MpsearchError(f"Preparing the model changed it: {mismatch}. Export it with opset 17 or later.")
     return network, known
@@ -48,12 +48,18 @@ def run_fp32(network: Network, feed: Feed) -> dict[str, np.ndarray]:
     return {tensor.name: values for tensor, values in zip(network.graph.outputs, results, strict=True)}
 
 
+def fp32_runner(network: Network) -> Callable[[Feed], dict[str, np.ndarray]]:
+    """For many batches: slower to load than `run_fp32`, and faster to run, since its weights are packed."""
+    runner, names = session(network.serialize(), intra_op_num_threads=CORES), [t.name for t in network.graph.outputs]
+    return lambda feed: dict(zip(names, runner.run(names, dict(feed)), strict=True))
+
+
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     """For floats the error's norm over the signal's, and for labels the share that differ."""
     if found.shape != expected.shape:
         return np.inf
     if expected.dtype.kind != "f":
-        return float(np.mean(found != expected))
+        return float(np.count_nonzero(found != expected) / max(expected.size, 1))
     signal = np.square(expected, dtype=np.float32).sum(dtype=np.float64)
     error = np.square(np.subtract(found, expected, dtype=np.float32)).sum(dtype=np.float64)
     return float(np.sqrt(error / max(signal, 1e-30))) if np.isfinite(error) else np.inf
@@ -64,20 +70,6 @@ def difference(network: Network, feed: Feed, expected: Feed, tolerance: float = 
         if (error := relative_error(values, expected[name])) > tolerance:
             return f"output '{name}' differs by {error:.2%}"
     return None
-
-
-def _name_layers(graph: onnx.GraphProto) -> None:
-    """The first holder of a name keeps it. Others are numbered within their type, in file order."""
-    taken = {node.name for node in graph.node}
-    seen, counts = {""}, Counter[str]()
-    for node in graph.node:
-        if node.name in seen:
-            stem = node.name or node.op_type
-            while node.name in taken:
-                node.name = f"{stem}_{counts[stem]}"
-                counts[stem] += 1
-            taken.add(node.name)
-        seen.add(node.name)
 
 
 def _fix_inputs(model: onnx.ModelProto, inputs: Sequence[ModelInput]) -> None:

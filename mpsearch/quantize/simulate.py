@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from mpsearch.data.metrics import MeanIoU
 from mpsearch.data.outputs import MaskOutput
+from mpsearch.errors import BuildError
 from mpsearch.model import weights
 from mpsearch.model.graph import Editor, export, ints
 from mpsearch.model.inputs import batch_size
@@ -65,10 +66,10 @@ def gated(layout: Layout, sites: Sequence[Site], metric: MeanIoU | None = None) 
     graph.inputs.append(gs.Variable(GATES, np.bool_, [len(sites)]))
     add_rounding(editor, layout, sites, graph.inputs[-1])
     if metric is not None:
-        batch = batch_size(layout.network.inputs)
-        predicted = [
-            _one_hot(editor, out, tensor, batch) for out, tensor in zip(metric.outputs, graph.outputs, strict=True)
-        ]
+        if any(output.multilabel for output in metric.outputs):
+            raise BuildError("the gated graph scores only outputs with one class a pixel")
+        batch, tensors = batch_size(layout.network.inputs), {tensor.name: tensor for tensor in graph.outputs}
+        predicted = [_one_hot(editor, output, tensors[output.name], batch) for output in metric.outputs]
         graph.outputs = []
         for number, row in metric.comparisons:
             output = metric.outputs[number]
@@ -91,7 +92,8 @@ def gate_vector(sites: Sequence[Site], active: Collection[Site]) -> np.ndarray:
 def _one_hot(editor: Editor, output: MaskOutput, tensor: gs.Tensor, batch: int) -> gs.Variable:
     """The predicted class as (batch, height, width, classes)."""
     if output.channels > 1:
-        tensor = editor.op("score", "ArgMax", tensor, axis=-1 if output.channels_last else -3, keepdims=0)
+        first = -4 if output.depth > 1 else -3
+        tensor = editor.op("score", "ArgMax", tensor, axis=-1 if output.channels_last else first, keepdims=0)
     elif output.threshold is not None:
         wide = editor.op("score", "Cast", tensor, to=onnx.TensorProto.FLOAT)
         tensor = editor.op("score", "Greater", wide, np.float32(output.threshold))

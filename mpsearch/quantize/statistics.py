@@ -15,7 +15,7 @@ from mpsearch.data.samples import Samples
 from mpsearch.model import weights
 from mpsearch.model.graph import Editor, export, ints, is_float, producer
 from mpsearch.model.inputs import batch_size, batch_values
-from mpsearch.model.network import Network
+from mpsearch.model.network import Network, annotate
 from mpsearch.model.session import in_parallel, session, share_cores
 from mpsearch.quantize.histogram import bin_counts
 from mpsearch.quantize.pixels import may_read_pixels
@@ -81,6 +81,16 @@ def _float_tensors(editor: Editor, network: Network) -> list[gs.Variable]:
     ]
 
 
+def _at_every_size(
+    network: Network, samples: Samples, indices: Sequence[int]
+) -> Iterator[tuple[Network, Samples, Sequence[int]]]:
+    """The images at opt, and then half of them at each end of a shape range, where activations differ."""
+    yield network, samples, indices
+    for number, other in enumerate(samples.other_sizes):
+        half = indices[number % len(indices) :: 2]
+        yield annotate(network.graph, other.inputs, other.feed(half[:1])), other, half
+
+
 def _stream(
     editor: Editor, wanted: Mapping[object, gs.Variable], samples: Samples, indices: Sequence[int]
 ) -> Iterator[dict]:
@@ -107,18 +117,27 @@ def channel_peaks(
                 (tensor.name, op): editor.op("peak", op, tensor, axes, keepdims=0) for op in ("ReduceMin", "ReduceMax")
             }
     peaks: dict[str, np.ndarray] = {}
-    for found in _stream(editor, wanted, samples, indices) if wanted else ():
-        for (name, _), values in found.items():
-            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(values))
+    for sized in (samples, *samples.other_sizes) if wanted else ():
+        for found in _stream(editor, wanted, sized, indices):
+            for (name, _), values in found.items():  # the extremes of an empty tensor are infinite
+                peaks[name] = np.maximum(peaks.get(name, 0), np.where(np.isinf(values), 0, np.abs(values)))
     return peaks
 
 
 def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statistics:
+    found = Statistics()
+    for sized in _at_every_size(network, samples, indices):
+        _add(found, *sized)
+    return found
+
+
+def _add(found: Statistics, network: Network, samples: Samples, indices: Sequence[int]) -> None:
     editor, random, batch = network.edit(), np.random.default_rng(0), batch_size(samples.inputs)
     layers = [node for node in network.layers.values() if weights.has_weights(node)]
     read = {(node.inputs[0].name, weights.channel_axis(node)) for node in layers}
     dense = {node.inputs[0].name for node in layers if weights.kind(node) != "grouped conv"}
-    found = Statistics(pictures={node.inputs[0].name: [] for node in layers if may_read_pixels(node)})
+    for name in (node.inputs[0].name for node in layers if may_read_pixels(node)):
+        found.pictures.setdefault(name, [])
     wanted: dict[object, gs.Variable] = {}
     same: dict[str, str] = {}
 
@@ -127,6 +146,9 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
 
     for tensor in _float_tensors(editor, network):
         name, shape = tensor.name, network.shapes[tensor.name]
+        if name in network.varying_shapes:  # no places can be chosen before its size is known
+            wanted[name, "whole"] = editor.op("sample", "Identity", tensor)
+            continue
         flat = editor.op("sample", "Reshape", tensor, ints(-1))
         source = producer(tensor)
         if source and source.op in REARRANGING and isinstance(source.inputs[0], gs.Variable):
@@ -146,9 +168,23 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
             picked = editor.op("sample", "GatherElements", flat, places.ravel())
             wanted[name, axis] = editor.op("sample", "Reshape", picked, ints(-1, shape[axis]))
 
+    def reduced(values: Mapping[tuple[str, object], np.ndarray]) -> Iterator[tuple[str, object, np.ndarray]]:
+        """Does for the tensors that came whole what the graph did for the others."""
+        for (name, what), array in values.items():
+            if what != "whole":
+                yield name, what, array
+            elif array.size:
+                yield from ((name, "low", array.min()), (name, "high", array.max()))
+                yield name, "values", array.ravel()[some(array.size, SAMPLED_VALUES * batch)]
+                for axis in (axis for axis in (1, -1) if (name, axis) in read):
+                    rows = np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
+                    yield name, axis, rows[some(len(rows), SAMPLED_POSITIONS * batch)]
+                    if axis == 1:
+                        yield from ((name, "ReduceMin", rows.min(0)[None]), (name, "ReduceMax", rows.max(0)[None]))
+
     with threadpool_limits(1):
         for values in _stream(editor, wanted, samples, indices):
-            for (name, what), array in values.items():
+            for name, what, array in reduced(values):
                 if name in found.pictures and what in (1, "ReduceMin", "ReduceMax"):
                     found.pictures[name].append(array.copy())
                 if what in ("low", "high"):
@@ -163,4 +199,3 @@ def gather(network: Network, samples: Samples, indices: Sequence[int]) -> Statis
         for name, origin in reversed(same.items()):
             if origin in part:
                 part[name] = part[origin]
-    return found

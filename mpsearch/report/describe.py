@@ -9,7 +9,7 @@ import numpy as np
 
 from mpsearch import __version__
 from mpsearch.data import score
-from mpsearch.data.metrics import AGAINST_FP32, FP32_AGAINST_MASKS, MeanIoU
+from mpsearch.data.metrics import AGAINST_FP32, FP32_AGAINST_MASKS, MeanIoU, parts
 from mpsearch.data.outputs import UNKNOWN_CLASSES
 from mpsearch.data.score import Loss
 from mpsearch.data.split import Split, blocks
@@ -63,17 +63,23 @@ def _figures(latency: Latency | None, loss: Loss | None, scale: float = 1.0) -> 
         "label_free_loss": loss and loss.label_free,
         "loss_with_masks": loss and loss.with_masks,
         "worst_class_loss": loss and loss.worst_class,
+        "any_class_loss": loss and max(loss.any_class, loss.worst_class),
+        "class_share_lost": loss and loss.class_share,
+        "values_loss": loss and loss.values,
         "loss_by_output": loss and loss.outputs,
         "images": loss and loss.images,
     }
 
 
+def _accuracy(loss: Loss) -> dict[str, Any]:
+    return {key: value for key, value in _figures(None, loss).items() if "latency" not in key}
+
+
 def _checked(result: Checked) -> dict[str, Any]:
-    held_out = {key: value for key, value in _figures(None, result.held_out).items() if "latency" not in key}
     return {
         "name": result.candidate.name,
         **_figures(result.latency, result.loss),
-        "held_out": result.held_out and held_out,
+        "held_out": result.held_out and _accuracy(result.held_out),
         "layers": result.candidate.plan.counts(),
         "error": result.error,
     }
@@ -109,7 +115,8 @@ def _classes(metric: MeanIoU, tallies: np.ndarray) -> tuple[list[dict[str, Any]]
         masks = output.name in metric.class_tables
         scored, before, after = metric.class_iou(sums, number, masks=masks)
         counts = sums[0, number, FP32_AGAINST_MASKS if masks else AGAINST_FP32]
-        own += [score.miou(counts)] * masks
+        if masks:
+            own.append(score.miou(counts))
         for label in np.flatnonzero(
             counts[1:].any(0) if metric.classes == UNKNOWN_CLASSES else np.ones(output.classes)
         ):
@@ -119,10 +126,9 @@ def _classes(metric: MeanIoU, tallies: np.ndarray) -> tuple[list[dict[str, Any]]
                 "pixels": int(counts[1, label]),
                 "scored": bool(scored[label]),
             }
-            if scored[label]:
-                column = scored[:label].sum()
-                losses = before[:, column] - after[:, column]
-                row |= {"fp32_iou": before[0, column], "iou": after[0, column], "loss": losses[0]}
+            if row["pixels"]:
+                losses = before[:, label] - after[:, label]
+                row |= {"fp32_iou": before[0, label], "iou": after[0, label], "loss": losses[0]}
                 row["loss_interval"] = np.nanquantile(losses[1:], [0.025, 0.975]).tolist()
             rows.append(row)
     return rows, float(np.mean(own)) if own else None
@@ -134,9 +140,11 @@ def describe(record: Record) -> Summary:
     profile = attribute(winner.kernels, layout, winner.latency.ms if winner.latency else None)
     built = {name: profile.built.get(name, precision) for name, precision in plan.items()}
     metric = task.metric if task and not record.unchecked else None
-    classes, miou = (
-        _classes(metric, winner.tallies) if isinstance(metric, MeanIoU) and winner.tallies is not None else ([], None)
-    )
+    classes: list[dict[str, Any]] = []
+    miou = None
+    for part, tallies in parts(metric, winner.tallies) if metric and winner.tallies is not None else ():
+        if isinstance(part, MeanIoU):
+            classes, miou = _classes(part, tallies)
     reference = (
         plain.get("fp16")
         if record.runtime.target == "tensorrt" and "fp16" in plain and plain["fp16"].latency

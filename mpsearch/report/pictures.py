@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mpsearch.data.images import swap_colours
 from mpsearch.data.metrics import MeanIoU
 
 WIDTH = 400
@@ -27,10 +28,9 @@ def _photo(metric: MeanIoU, index: int) -> str | None:
     entry = metric.samples.inputs[0]
     if entry.image is None:
         return None
-    values = np.load(metric.samples.path(index, 0))[0].astype(np.float32)
-    values = (values if entry.channels_last else values.transpose(1, 2, 0))[
-        ..., :: -1 if entry.settings.color == "bgr" else 1
-    ]
+    values = metric.samples.load(index, 0).astype(np.float32)
+    values = (swap_colours(values, entry) if entry.settings.color == "bgr" else values)[0]
+    values = (values if entry.channels_last else values.transpose(1, 2, 0))[..., : 3 if entry.image[0] >= 3 else 1]
     return _encode(
         np.broadcast_to(255 * (values - values.min()) / (np.ptp(values) or 1), (*values.shape[:2], 3)), "jpeg"
     )
@@ -40,13 +40,18 @@ def worst_images(metric: MeanIoU, masks: Mapping[tuple[int, int], np.ndarray]) -
     rows = []
     for (index, output), mask in masks.items():
         reference = metric.reference(index, output)
+        share = float(np.mean(mask != reference))
+        # Of a volume's slices, or of a multilabel output's channels, the one that changed most is shown.
+        shape = (-1, mask.shape[-2] // metric.outputs[output].depth, mask.shape[-1])
+        plane = (mask != reference).reshape(shape).sum((1, 2)).argmax()
+        mask, reference = mask.reshape(shape)[plane], reference.reshape(shape)[plane]
         changed = mask != reference
         if changed.any():
             rows.append(
                 {
                     "name": PurePath(metric.samples.names[index]).name,
                     "output": metric.outputs[output].name,
-                    "changed": float(changed.mean()),
+                    "changed": share,
                     "image": _photo(metric, index),
                     "fp32": _encode(PALETTE.take(reference, 0, mode="wrap"), "png"),
                     "best": _encode(PALETTE.take(mask, 0, mode="wrap"), "png"),

@@ -34,15 +34,28 @@ def accuracy(summary: Summary) -> str:
         return f"{part['miou_loss']:.4f} (95%: {low:.4f} to {high:.4f}) on {part['images']} {which}"
 
     figures = [figure(best["held_out"], "held-out images")] if best["held_out"] else []
+    checked = [part for part in (best, best["held_out"]) if part]
     text = f"The {summary['loss']} is "
     text += " and ".join([*figures, figure(best, "images in all")])
-    text += f", {'within' if summary['within_budget'] else 'OVER'} the budget of {budget['loss']:g}."
+    if summary["within_budget"]:
+        text += f", within the budget of {budget['loss']:g}."
+    elif any(part["miou_loss"] > budget["loss"] for part in checked):
+        text += f", OVER the budget of {budget['loss']:g}."
+    else:
+        text += f", of the {budget['loss']:g} allowed, but the result is OVER the budget in another of its limits."
     if budget["class_loss"] is not None:
-        text += f" The worst class loses {best['worst_class_loss']:.4f} of the {budget['class_loss']:g} allowed."
+        worst = max(part.get("any_class_loss", part["worst_class_loss"]) for part in checked)
+        text += f" The worst class loses {worst:.4f} of the {budget['class_loss']:g} allowed."
+    if budget.get("class_share") is not None:
+        kept = 1 - max(part["class_share_lost"] for part in checked)
+        text += f" The weakest class keeps {kept:.2f} of its FP32 IoU, and needs {1 - budget['class_share']:.2f}."
+    if budget.get("values") is not None:
+        worst = max(part["values_loss"] for part in checked)
+        text += f" The outputs that are values are off by {worst:.4f} of the {budget['values']:g} allowed."
     if best["loss_with_masks"] is not None:
         text += f" Label-free loss: {best['label_free_loss']:.4f}."
     if left_out := [str(row["class"]) for row in summary["classes"] if not row["scored"]]:
-        text += f" Classes left out for having next to no pixels: {first_few(left_out, 24)}."
+        text += f" Classes left out of the mean for having next to no pixels: {first_few(left_out, 24)}."
     return text
 
 
@@ -57,7 +70,8 @@ def table(summary: Summary) -> list[list[str]]:
     fp32 = summary["baseline"]["latency_ms"]
     for name, row in (rows | {"best" if trials else "this plan": summary["best"]}).items():
         if row is None or "layers" not in row:
-            lines += [[name, "-", "-", "-", "not available here"]] * (fp32 is not None)
+            if fp32 is not None:
+                lines.append([name, "-", "-", "-", "not available here"])
             continue
         ms, loss = row["latency_ms"], row["miou_loss"]
         shown = "failed" if row["error"] else "unchecked" if loss is None else f"{loss:.4f}"

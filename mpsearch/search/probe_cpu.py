@@ -10,8 +10,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import onnxruntime as ort
 
-from mpsearch.data.metrics import MeanIoU, Metric
-from mpsearch.data.outputs import decoding
+from mpsearch.data.metrics import Metric, mask_metric
+from mpsearch.data.outputs import MaskOutput, decoding
 from mpsearch.model.graph import Editor, captured, export
 from mpsearch.model.inputs import batch_size, batch_values
 from mpsearch.model.session import in_parallel, session, share_cores
@@ -40,12 +40,16 @@ def probe_on_cpu(
     layout: Layout, metric: Metric, indices: Sequence[int], groups: Sequence[Sequence[Site]]
 ) -> list[float]:
     network, samples = layout.network, metric.samples
-    # Noise is read from the class scores, before any ArgMax or Softmax hides it.
-    ends = [steps[-1].inputs[0] if (steps := decoding(tensor)) else tensor for tensor in network.graph.outputs]
-    ends = ends if isinstance(metric, MeanIoU) else list(network.graph.outputs)
+    masks = mask_metric(metric)
+    outputs = {output.name: output for output in masks.outputs} if masks else {}
+    ends: dict[str, MaskOutput | None] = {}
+    for tensor in (tensor for tensor in network.graph.outputs if tensor.name in metric.scored):
+        # Noise is read from the class scores, before any ArgMax or Softmax hides it.
+        steps = decoding(tensor) if tensor.name in outputs else []
+        ends[(steps[-1].inputs[0] if steps else tensor).name] = outputs.get(tensor.name)
     batch = batch_size(network.inputs)
     lanes, threads = share_cores(batch_values(network.inputs))
-    segments = _cut(layout, groups, {tensor.name for tensor in ends}, threads)
+    segments = _cut(layout, groups, set(ends), threads)
 
     def finish(live: Values, start: int) -> Values:
         for segment in segments[start:]:
@@ -55,8 +59,7 @@ def probe_on_cpu(
     def one_batch(images: Sequence[int]) -> np.ndarray:
         live: Values = samples.feed(images)
         clean = finish(live, 0)
-        classes = [output.classes for output in metric.outputs] if isinstance(metric, MeanIoU) else [0] * len(ends)
-        meters = {tensor.name: _meter(clean[tensor.name], count) for tensor, count in zip(ends, classes, strict=True)}
+        meters = {name: _meter(clean[name], output) for name, output in ends.items()}
         noise = np.zeros(len(groups))
 
         def record(number: int, disturbed: Values, start: int) -> None:
@@ -128,18 +131,20 @@ def _load(graph: gs.Graph, threads: int) -> ort.InferenceSession:
     return session(export(graph), intra_op_num_threads=threads, enable_mem_pattern=False)
 
 
-def _meter(clean: np.ndarray, classes: int) -> Callable[[np.ndarray], float]:
+def _meter(clean: np.ndarray, output: MaskOutput | None) -> Callable[[np.ndarray], float]:
     """Noise is what moves the gap between the two best classes where that gap is small. mIoU counts every class
     alike, so a pixel of a small class weighs more. Other outputs are judged by their relative error."""
-    axis = next((axis for axis in (1, -1) if clean.ndim > 2 and clean.shape[axis] == classes), None)
+    classes = output.levels if output else 0
+    axes = (1, -1) if output and not output.multilabel else ()
+    axis = next((axis for axis in axes if clean.ndim > 2 and clean.shape[axis] == classes), None)
     if axis is None and not (classes == 2 and clean.dtype.kind == "f"):
-        power = max(float(np.square(clean, dtype=np.float64).mean()), 1e-30)
+        power = max(float(np.square(clean, dtype=np.float64).sum()), 1e-30)
         return lambda noisy: (
-            float(np.square(noisy.astype(np.float32) - clean).mean()) / power if noisy.shape == clean.shape else 1.0
+            float(np.square(noisy.astype(np.float32) - clean).sum()) / power if noisy.shape == clean.shape else 1.0
         )
 
     def table(values: np.ndarray) -> np.ndarray:
-        if axis is None:  # one channel, whose sign is the class
+        if axis is None:  # channels whose signs are the classes
             return np.stack([np.zeros(values.size, values.dtype), values.ravel()], 1)
         return np.moveaxis(values, axis, -1).reshape(-1, classes)
 

@@ -1,7 +1,6 @@
 """Data as people have it gives the clean result, or a message that names the file."""
 
 import struct
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -9,11 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mpsearch import InputError, yamlfile
-from mpsearch.data.dataset import check_reference
-from mpsearch.experiment import Experiment
-from mpsearch.model.source import load_source
-from mpsearch.task import load_task
+from mpsearch import InputError
+from mpsearch.data.reference import check_reference
+from tests.scenes import save, task_of
 from tests.support import execute, parse
 
 RANDOM = np.random.default_rng(0)
@@ -22,15 +19,9 @@ MASK = RANDOM.integers(0, 2, (24, 32), np.uint8)
 COLOURS = [[10, 20, 30], [200, 0, 0]]
 
 
-def save(path, image, **options):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
-
-
 def read(data, model=None, classes=2, **more):
     model = model or parse("(float[1,3,24,32] x) => (float y)", "y = Conv(x, w)", w=(classes, 3, 1, 1))
-    experiment = yamlfile.validate({"model": model, "data": data, **more}, Experiment, base=Path(), where="test")
-    return load_task(experiment, load_source(model), Path(tempfile.mkdtemp(dir=".", prefix=".")))
+    return task_of(model, data, **more)
 
 
 def assert_clean(task, picture=PICTURE):
@@ -190,4 +181,4 @@ def test_a_reference_that_any_plan_would_match_is_refused(scores, message):
     outputs = {"y": execute(task.plain.serialize(), task.feed)[0] if scores is None else scores}
     task.metric.remember(0, outputs)
     with pytest.raises(InputError, match=message):
-        check_reference(task.metric, task.metric.tally(0, outputs)[None])
+        check_reference(task.metric, [0], task.metric.tally(0, outputs)[None])

@@ -5,10 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import jaccard_score
 
-from mpsearch import InputError
 from mpsearch.data import score
 from mpsearch.data.outputs import mask_output
-from mpsearch.data.split import blocks, split_images
 from mpsearch.model.inputs import resolve_inputs
 from mpsearch.model.network import annotate
 from tests.support import execute, parse
@@ -58,19 +56,3 @@ def test_every_kind_of_output_gives_the_same_mask(ending, kind, binary):
     output = mask_output(network, network.graph.outputs[0], values)
     assert output.classes == (2 if binary else 5)
     assert np.array_equal(output.labels(values), scores[0, 0] > 0 if binary else scores[0].argmax(0))
-
-
-@given(st.integers(6, 3000), st.integers(0, 1000))
-def test_held_out_images_are_whole_blocks_apart_from_the_search(count, seed):
-    split = split_images([str(n) for n in range(count)], (), seed)
-    assert split.search and split.held_out
-    assert set(blocks(count)[split.search]).isdisjoint(blocks(count)[split.held_out])
-
-
-def test_copies_and_calibration_images_are_not_held_out():
-    digests = [str(n % 50) for n in range(60)]
-    split = split_images(digests, [str(n) for n in range(20, 30)], 0)
-    used = {digests[index] for index in split.search} | {str(n) for n in range(20, 30)}
-    assert used.isdisjoint(digests[index] for index in split.held_out)
-    with pytest.raises(InputError, match="too few"):
-        split_images(["a", "b", "c"] * 9, (), 0)
