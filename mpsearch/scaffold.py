@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from mpsearch.errors import InputError
-from mpsearch.experiment import Experiment
+from mpsearch.experiment import Experiment, Input
 from mpsearch.files import write_whole
 from mpsearch.model import paddle
 from mpsearch.model.inputs import declared, listing
@@ -27,7 +27,12 @@ def write_experiment(model_path: Path, path: Path) -> None:
     if path.exists():
         raise InputError(f"{path} exists already. Name another file with --output.")
     model = load_source(model_path).model
-    inputs, known = declared(model), paddle.preprocessing(model_path)
+    inputs, open_question = declared(model), None
+    try:
+        known = paddle.preprocessing(model_path)
+    except InputError as error:  # its sizes depend on the pictures, or cannot be followed
+        colours_only = Input.model_validate({"shape": [1, 3, GUESSED_SIZE, GUESSED_SIZE], "resize": "stretch"})
+        known, open_question = paddle.preprocessing(model_path, [colours_only]), " ".join(str(error).split())
     lines = [
         f"# yaml-language-server: $schema={SCHEMA}",
         f"# Fill in data.images and confirm what is marked CONFIRM. Then: mpsearch run {' '.join(path.name.split())}",
@@ -48,14 +53,18 @@ def write_experiment(model_path: Path, path: Path) -> None:
             if None in dims
             else "fixed by the model"
         )
-        lines += ["input:", f"  name: {_quoted(name)}", f"  shape: {shape}  # {note}"]
+        sizing = [f"shape: {shape}  # {note}", "resize: stretch  # or letterbox, or pad"]
+        if open_question:
+            sizing = [f"# {line}" for line in (f"CONFIRM: {open_question}", *sizing)]
+        lines += ["input:", f"  name: {_quoted(name)}", *(f"  {line}" for line in sizing)]
         origin = (
-            "these are from deploy.yaml" if known else "an ONNX file does not say, so these are only the most common"
+            "these are from the export's own settings"
+            if known
+            else "an ONNX file does not say, so these are only the most common"
         )
         lines += [
             f"  # CONFIRM the preprocessing against your training code: {origin}.",
-            "  color: rgb  # or bgr",
-            "  resize: stretch  # or letterbox",
+            f"  color: {known.color if known else 'rgb'}  # rgb or bgr",
         ]
         if dtype.kind == "f":
             colour = shape[3 if last else 1] == 3
@@ -86,7 +95,9 @@ def write_experiment(model_path: Path, path: Path) -> None:
             "# max_miou_loss: 0.01  # absolute; the default is 0.01 with masks and 0.05 without",
             "# max_class_iou_loss: 0.05",
         ]
+    names = ", ".join(f"{_quoted(output.name)}: classes" for output in model.graph.output)
     lines += [
+        f"# outputs: {{{names}}}  # or multilabel, values, keep (not scored) or drop (removed)",
         "target: auto  # or tensorrt, or onnxruntime",
         "# precisions: [int8, fp16]  # what the search may use, beside FP32",
         '# pin: {"/head/*": fp32}  # `mpsearch inspect` lists the names',

@@ -165,7 +165,7 @@ def _inputs(
     experiment: Experiment, model: onnx.ModelProto, listing: Listing, sizes: Sequence[tuple[int, int]]
 ) -> Inputs:
     real = declared(model)
-    fallback = paddle.preprocessing(experiment.model)
+    fallback = paddle.preprocessing(experiment.model, experiment.input, sizes, next(iter(real.values()), (0, None))[1])
     return resolve_inputs(model, experiment.input, fallback, listing.shapes(list(real)))
 
 

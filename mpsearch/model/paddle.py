@@ -1,17 +1,17 @@
-"""Paddle inference exports: converting them, and reading PaddleSeg's preprocessing."""
+"""Paddle inference exports: converting them, and finding their preprocessing."""
 
 import importlib.util
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from mpsearch import yamlfile
 from mpsearch.errors import InputError
 from mpsearch.experiment import Input
 from mpsearch.files import CACHE, digest, write_whole
+from mpsearch.model.transforms import FILES, Size, read_transforms
 
 # paddle2onnx 2 reads Paddle 3's .json programs, but fails on some .pdmodel files that 1.3 converts.
 CONVERTERS = {
@@ -78,21 +78,20 @@ def convert(given: Path) -> Path:
     return converted
 
 
-def preprocessing(model: object) -> Input | None:
-    """What the deploy.yaml beside a PaddleSeg export asks for."""
+def preprocessing(
+    model: object,
+    given: Sequence[Input] = (),
+    sizes: Sequence[Size] = (),
+    dims: Sequence[int | None] | None = None,
+) -> Input | None:
+    """What the files beside a Paddle export ask for, for pictures of these sizes and an input that declares `dims`."""
     if not isinstance(model, Path) or not (model.is_dir() or model.suffix in SUFFIXES):
         return None
-    path = (model if model.is_dir() else model.parent) / "deploy.yaml"
-    if not path.is_file():
+    folder = model if model.is_dir() else model.parent
+    path = next((folder / name for name in FILES if (folder / name).is_file()), None)
+    if path is None:
         return None
-    settings: dict[str, Any] = {"divide_by": 1}
-    try:
-        for step in yamlfile.read(path)[0]["Deploy"]["transforms"]:
-            if step["type"] == "Normalize":
-                settings |= {"divide_by": 255, "mean": step.get("mean", 0.5), "std": step.get("std", 0.5)}
-            elif step["type"] == "Resize":
-                width, height = step.get("target_size", (512, 512))
-                settings["shape"] = [1, 3, height, width]
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise InputError(f"{path} has no Deploy.transforms list as PaddleSeg writes it. Fix or remove it.") from None
-    return yamlfile.validate(settings, Input, base=path.parent, where=str(path))
+    own = given[0] if given else Input()
+    shape = own.shape.opt if own.shape else dims or ()
+    wanted = (shape[3], shape[2]) if len(shape) == 4 and shape[2] and shape[3] else None
+    return read_transforms(path, sizes, wanted, replaced=wanted is not None and "resize" in own.model_fields_set)
