@@ -14,6 +14,7 @@ from mpsearch.data.outputs import UNKNOWN_CLASSES
 from mpsearch.data.score import Loss
 from mpsearch.data.split import Split, blocks
 from mpsearch.files import FORMAT_VERSION
+from mpsearch.model.inputs import Shape
 from mpsearch.plan import Plan, Precision
 from mpsearch.report import explain, pictures
 from mpsearch.report.summary import Summary
@@ -80,6 +81,7 @@ def _checked(result: Checked) -> dict[str, Any]:
         "name": result.candidate.name,
         **_figures(result.latency, result.loss),
         "held_out": result.held_out and _accuracy(result.held_out),
+        "at_ends": {end: _accuracy(loss) for end, loss in result.at_ends.items()},
         "layers": result.candidate.plan.counts(),
         "error": result.error,
     }
@@ -134,6 +136,12 @@ def _classes(metric: MeanIoU, tallies: np.ndarray) -> tuple[list[dict[str, Any]]
     return rows, float(np.mean(own)) if own else None
 
 
+def _shapes_checked(task: Task) -> dict[str, dict[str, Shape]]:
+    """Each input's shape at opt, and at those ends of a range that were held to the budget."""
+    tasks = {"opt": task, **task.ends}
+    return {end: {entry.name: entry.shape.opt for entry in own.samples.inputs} for end, own in tasks.items()}
+
+
 def describe(record: Record) -> Summary:
     winner, plain, task = record.outcome.winner, record.outcome.plain, record.task
     layout, plan = winner.candidate.layout, winner.candidate.plan
@@ -158,11 +166,7 @@ def describe(record: Record) -> Summary:
             "ratio": theirs.ms / ours.ms,
             "interval": [theirs.low / ours.high, theirs.high / ours.low],
         }
-    within = (
-        record.budget
-        and winner.loss
-        and all(record.budget.used(loss, 0) <= 1 for loss in (winner.loss, winner.held_out) if loss)
-    )
+    within = record.budget and winner.loss and all(record.budget.used(loss, 0) <= 1 for loss in winner.losses)
     reasons = explain.LayerReasons(
         record.searched.structure, record.searched.trials, record.budget, record.searched.pins, plan
     )
@@ -178,6 +182,7 @@ def describe(record: Record) -> Summary:
         "inputs": {
             entry.name: entry.shape.model_dump() | {"dtype": entry.dtype.name} for entry in layout.network.inputs
         },
+        "shapes_checked": _shapes_checked(task) if task and metric else {},
         "loss": metric and metric.name,
         "budget": record.budget and asdict(record.budget),
         "checked": not record.unchecked,

@@ -1,5 +1,6 @@
 """The short answer, in words and as a table. The terminal, the notebook and the report all show these."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpsearch.errors import first_few
@@ -34,15 +35,18 @@ def accuracy(summary: Summary) -> str:
         return f"{part['miou_loss']:.4f} (95%: {low:.4f} to {high:.4f}) on {part['images']} {which}"
 
     figures = [figure(best["held_out"], "held-out images")] if best["held_out"] else []
-    checked = [part for part in (best, best["held_out"]) if part]
+    checked = [part for part in (best, best["held_out"], *best.get("at_ends", {}).values()) if part]
     text = f"The {summary['loss']} is "
     text += " and ".join([*figures, figure(best, "images in all")])
+    for end, part in best.get("at_ends", {}).items():
+        text += f", {part['miou_loss']:.4f} at {_sizes(summary['shapes_checked'][end])}"
     if summary["within_budget"]:
         text += f", within the budget of {budget['loss']:g}."
     elif any(part["miou_loss"] > budget["loss"] for part in checked):
         text += f", OVER the budget of {budget['loss']:g}."
     else:
         text += f", of the {budget['loss']:g} allowed, but the result is OVER the budget in another of its limits."
+    text += _coverage(summary)
     if budget["class_loss"] is not None:
         worst = max(part.get("any_class_loss", part["worst_class_loss"]) for part in checked)
         text += f" The worst class loses {worst:.4f} of the {budget['class_loss']:g} allowed."
@@ -57,6 +61,24 @@ def accuracy(summary: Summary) -> str:
     if left_out := [str(row["class"]) for row in summary["classes"] if not row["scored"]]:
         text += f" Classes left out of the mean for having next to no pixels: {first_few(left_out, 24)}."
     return text
+
+
+def _sizes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return " and ".join("x".join(map(str, shape)) for shape in shapes.values())
+
+
+def _coverage(summary: Summary) -> str:
+    """The part of a shape range that the verdict holds for."""
+    checked = summary.get("shapes_checked")
+    ends = ("min", "max")
+    asked = [_sizes({name: entry[end] for name, entry in summary["inputs"].items()}) for end in ends]
+    if not checked or asked[0] == asked[1]:
+        return ""
+    covered = [_sizes(checked.get(end, checked["opt"])) for end in ends]
+    text = f" This covers inputs from {covered[0]} to {covered[1]}"
+    if left_out := [size for size in asked if size not in covered]:
+        text += f", since FP32 itself makes no sense at {' or '.join(left_out)}"
+    return text + "."
 
 
 def table(summary: Summary) -> list[list[str]]:
