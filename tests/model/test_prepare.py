@@ -232,5 +232,8 @@ def test_prequantized_models_keep_their_scales(demo, kind, symmetric, pairs):
             relative_error(execute(write(layout, everywhere(layout, "fp32")), feed)[0], execute(source, feed)[0]) < 0.03
         )
         activation, weight = scales(write(layout, everywhere(layout, "int8")))
-        np.testing.assert_allclose(weight, scales(theirs)[1], rtol=1e-3)
+        if rules.unsigned:  # their weights take all 8 bits, so pairs of them would saturate without VNNI
+            assert (weight >= 0.999 * scales(theirs)[1]).all()
+        else:
+            np.testing.assert_allclose(weight, scales(theirs)[1], rtol=1e-3)
         assert (activation == pytest.approx(scales(theirs)[0], rel=1e-3)) == (rules.unsigned or symmetric)
