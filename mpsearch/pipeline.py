@@ -65,8 +65,10 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         judge.check_fp32(first_split.search)
         study = stack.enter_context(closing(open_study(folder, task, identity, say)))
         study.recover(budget)
-        split = Split(**study.once_json("split", lambda: asdict(first_split)))
+        split = task.unseen(Split(**study.once_json("split", lambda: asdict(first_split))))
         reference = judge.reference(split.search)
+        for end in task.resized_ends:  # before any worker scores a trial there
+            judge.ends[end].reference(split.search)
 
         say(f"Resuming with {done} finished trials" if (done := len(study.trials())) else "Calibrating")
         samples, indices = task.calibration_set(split)

@@ -1,10 +1,12 @@
 """Builds candidates on a bench and measures them against FP32."""
 
+import copy
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
+from mpsearch.data.score import Loss
 from mpsearch.errors import BuildError, InputError
 from mpsearch.model.prepare import relative_error
 from mpsearch.plan import Plan, Precision, describe
@@ -29,6 +31,18 @@ class Judge:
         self.anchor = self.build(*self.plain("fp32"), "plain FP32")  # every timing takes turns with it
         self.truth = self.anchor  # where the reference comes from
         self._reference: dict[int, np.ndarray] = {}
+
+    @cached_property
+    def ends(self) -> dict[str, "Judge"]:
+        """For the ends of a shape range, with the same engines."""
+        judges = {name: copy.copy(self) for name in self.task.ends}
+        for name, judge in judges.items():
+            judge.task, judge._reference = self.task.ends[name], {}
+        return judges
+
+    def loss(self, engine: Built, indices: Sequence[int]) -> Loss:
+        reference = self.reference(indices)
+        return self.task.metric.loss(indices, reference if engine is self.truth else self.tallies(engine, indices))
 
     def plain(self, precision: Precision) -> tuple[Layout, Plan]:
         return plain(self.task.plain, precision, self.bench.features.dialect)
@@ -68,11 +82,16 @@ class Judge:
         trials compare across hours and workers. With `finish`, even a hopeless plan is scored on all images."""
         with self.build(layout, plan, f"a trial of {describe(plan.counts())}") as engine:
             kernels = engine.do(jobs.kernels, self.task.feed)
-            parts, done = [], 0
+            judges = [self, *(self.ends[name] for name in self.task.resized_ends)]
+            parts: list[list[np.ndarray]] = [[] for _ in judges]
+            done = 0
             for end in [*(count for count in CHECKPOINTS if 2 * count <= len(indices)), len(indices)]:
-                parts.append(self.tallies(engine, indices[done:end]))
-                loss, done = self.task.metric.loss(indices[:end], np.concatenate(parts)), end
-                if not np.isfinite(loss.value):
+                losses = []
+                for judge, tallies in zip(judges, parts, strict=True):
+                    tallies.append(judge.tallies(engine, indices[done:end]))
+                    losses.append(judge.task.metric.loss(indices[:end], np.concatenate(tallies)))
+                loss, done = max(losses, key=budget.used), end
+                if not np.isfinite([each.value for each in losses]).all():
                     raise BuildError("its loss is not a number")
                 if (hopeless := not finish and budget.hopeless(loss)) or budget.negligible(loss):
                     break

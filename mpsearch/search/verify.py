@@ -44,12 +44,18 @@ class Checked:
     latency: Latency | None = None
     loss: Loss | None = None  # on all images
     held_out: Loss | None = None
+    at_ends: Mapping[str, Loss] = field(default_factory=dict)  # of a shape range, on held-out images
     error: str | None = None
     tallies: np.ndarray | None = None
     files: Mapping[str, bytes | str] = field(default_factory=dict)  # the engine, and what goes with it
     kernels: Sequence[Kernel] = ()
     range_errors: Mapping[str, float] = field(default_factory=dict)
     worst_masks: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)  # by image and output
+
+    @property
+    def losses(self) -> list[Loss]:
+        """All that the budget holds for."""
+        return [loss for loss in (self.loss, self.held_out, *self.at_ends.values()) if loss]
 
 
 @dataclass(frozen=True)
@@ -123,8 +129,7 @@ def verify(
         rejected = [result for result in results.values() if result.candidate in candidates]
         for candidate in runners:
             result = check(candidate)
-            losses = [loss for loss in (result.loss, result.held_out) if loss]
-            if losses and (budget is None or all(budget.used(loss, margin=0) <= 1 for loss in losses)):
+            if result.losses and (budget is None or all(budget.used(loss, margin=0) <= 1 for loss in result.losses)):
                 result = _examine(judge, result, engines[candidate.name])
                 if not result.error:
                     return Outcome(result, {p: check(c) for p, c in plains.items()}, rejected)
@@ -141,10 +146,11 @@ def _score(judge: Judge, candidate: Candidate, engine: Built, latency: Latency, 
     reference = judge.reference(everything)
     try:
         tallies = reference if engine is judge.truth else judge.tallies(engine, everything)
+        at_ends = {name: end.loss(engine, split.held_out or everything) for name, end in judge.ends.items()}
     except BuildError as error:
         return Checked(candidate, latency, error=str(error))
     held_out = metric.loss(split.held_out, tallies[split.held_out]) if split.held_out else None
-    return Checked(candidate, latency, metric.loss(everything, tallies), held_out, tallies=tallies)
+    return Checked(candidate, latency, metric.loss(everything, tallies), held_out, at_ends, tallies=tallies)
 
 
 def _examine(judge: Judge, result: Checked, engine: Built) -> Checked:
@@ -156,13 +162,11 @@ def _examine(judge: Judge, result: Checked, engine: Built) -> Checked:
             feed = resample(task.feed, shapes)
             found, expected = engine.do(jobs.run, feed), run_fp32(task.plain, feed)
             errors[end] = max(relative_error(found[name], values) for name, values in expected.items())
-            if not errors[end] <= max(0.1, 4 * errors["opt"]):
-                raise BuildError(f"at its {end} shape it differs from FP32 by {errors[end]:.0%}")
     except BuildError as error:
         return replace(result, error=str(error))
     if isinstance(metric, MeanIoU) and result.tallies is not None:
         both, truth, _ = result.tallies[:, :, AGAINST_FP32].sum(-1).transpose(2, 0, 1)
-        changed = 1 - both / truth
+        changed = (truth - both) / np.maximum(truth, 1)
         for image, output in zip(
             *np.unravel_index(np.argsort(-changed, axis=None)[:WORST_IMAGES], changed.shape), strict=True
         ):
