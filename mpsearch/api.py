@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mpsearch import yamlfile
-from mpsearch.experiment import Experiment
+from mpsearch.experiment import Experiment, path_argument
 from mpsearch.progress import Progress
 from mpsearch.result import Result
 
@@ -27,11 +27,11 @@ def run(file: StrPath | None = None, /, *, workers: int = 1, progress: bool = Tr
     base = path.parent if path else Path()
     experiment = yamlfile.validate(data, Experiment, base=base, where=str(path or "mpsearch.run"), lines=lines)
     name = path.stem if path else experiment.model.stem if isinstance(experiment.model, Path) else "model"
-    output = experiment.output or (base / "results" / name).resolve()
+    output = experiment.output or path_argument(base / "results" / name, "output")
 
     from mpsearch.pipeline import search  # after the file is checked, so that a typo is reported at once
 
-    search(experiment, output, workers=workers, progress=Progress(shown=progress))
+    search(experiment, output, file=path, workers=workers, progress=Progress(shown=progress))
     return Result(output, experiment)
 
 
@@ -53,8 +53,9 @@ def build(
     from mpsearch.rebuild import rebuild
 
     given = {
-        key: Path(value) if isinstance(value, str) else value for key, value in (("images", images), ("masks", masks))
+        key: path_argument(value, key) if isinstance(value, str | Path) else value
+        for key, value in (("images", images), ("masks", masks))
     }
-    folder = Path(output).resolve()
+    folder = path_argument(output, "output")
     rebuild(Path(plan), folder, changes={}, target=target, gpu=gpu, given=given, progress=Progress(shown=progress))
     return Result(folder)

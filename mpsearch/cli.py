@@ -2,13 +2,17 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mpsearch import __version__
 from mpsearch.errors import InputError, MpsearchError
 
+if TYPE_CHECKING:
+    from mpsearch.result import Result
+
+OVER_BUDGET = 3
 app = typer.Typer(
     help="Finds the fastest mixed-precision form of an ONNX model within an mIoU budget.",
     no_args_is_help=True,
@@ -17,6 +21,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they print local variables, and one of those may be a password
 )
 TargetOption = Annotated[str | None, typer.Option(help="auto, tensorrt or onnxruntime.")]
+
+
+def _finish(result: "Result") -> None:
+    from mpsearch import terminal
+
+    terminal.show_result(result)
+    if result.best.within_budget is False:
+        raise typer.Exit(OVER_BUDGET)
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,9 +58,9 @@ def run(
     workers: Annotated[int, typer.Option(min=1, help="How many local GPUs to search on.")] = 1,
 ) -> None:
     """Search and export. Run again, it resumes."""
-    from mpsearch import api, terminal
+    from mpsearch import api
 
-    terminal.show_result(api.run(experiment, workers=workers))
+    _finish(api.run(experiment, workers=workers))
 
 
 @app.command()
@@ -77,11 +89,9 @@ def build(
     masks: Annotated[Path | None, typer.Option(help="Masks for those images.")] = None,
 ) -> None:
     """Build a plan without searching, then check and time it."""
-    from mpsearch import api, terminal
+    from mpsearch import api
 
-    terminal.show_result(
-        api.build(plan, output or plan.parent / "build", target=target, gpu=gpu, images=images, masks=masks)
-    )
+    _finish(api.build(plan, output or plan.parent / "build", target=target, gpu=gpu, images=images, masks=masks))
 
 
 @app.command()
@@ -113,12 +123,15 @@ def inspect(
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(help="A run's folder.")]) -> None:
     """Write a run's report.html again."""
-    from mpsearch.files import write_whole
+    from mpsearch.progress import Progress
+    from mpsearch.report.folder import REPORT, claim
     from mpsearch.report.html import render
     from mpsearch.report.summary import read_summary
 
-    write_whole(folder / "report.html", render(read_summary(folder)))
-    print(f"Wrote {folder / 'report.html'}")
+    page = render(read_summary(folder))
+    with claim(folder, progress=Progress()) as own:
+        own.publish({REPORT: page})
+    print(f"Wrote {folder / REPORT}")
 
 
 @app.command()
@@ -132,6 +145,7 @@ def doctor() -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="mpsearch")
     except MpsearchError as error:

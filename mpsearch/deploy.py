@@ -10,6 +10,7 @@ import numpy as np
 
 from mpsearch.errors import BuildError, InputError
 from mpsearch.experiment import Target
+from mpsearch.files import checksum
 from mpsearch.report.summary import read_summary
 from mpsearch.report.text import deployable
 from mpsearch.targets.processor import lacks_vnni, saturates
@@ -30,6 +31,8 @@ class Model:
         bounded = self._on_gpu or summary.get("bounded_weights") or lacks_vnni(built_by)
         if not bounded and "int8" in summary["best"]["layers"] and saturates():
             raise BuildError(f"{path}, built by {built_by}, would give wrong answers here, without VNNI. {cure}")
+        if checksum(path) != summary.get("checksums", {}).get(path.name, checksum(path)):
+            raise InputError(f"{path} is missing, or not the file that was checked. Run the experiment again.")
         try:
             self._engine = open_runtime(library, settings).load(path.read_bytes())
         except Exception as error:  # each runtime has types of its own

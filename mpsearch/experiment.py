@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from mpsearch.errors import InputError
 from mpsearch.plan import PRECISIONS, Precision
 from mpsearch.yamlfile import Settings
 
@@ -32,12 +33,11 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _path(value: Any, info: ValidationInfo) -> Path:
+def resolved(value: Any, base: Path = Path()) -> Path:
     if not isinstance(value, str | Path) or not str(value):
         raise ValueError("must be a path")
     if "://" in str(value):  # not quoted, since it may hold a password
         raise ValueError("must be a path on this machine, and not a URL. A database's URL belongs under `storage`.")
-    base = info.context["base"] if info.context else Path()
     try:
         path = Path(str(value).replace("\\", "/")).expanduser()
     except RuntimeError:
@@ -50,6 +50,17 @@ def _path(value: Any, info: ValidationInfo) -> Path:
     except OSError as error:
         raise ValueError(f"{str(value)[:200]} cannot be opened: {error.strerror}. Check the path.") from None
     return (base / path).resolve()
+
+
+def _path(value: Any, info: ValidationInfo) -> Path:
+    return resolved(value, info.context["base"] if info.context else Path())
+
+
+def path_argument(value: Any, name: str) -> Path:
+    try:
+        return resolved(Path(value))
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def _model(value: Any, info: ValidationInfo) -> Any:
@@ -107,6 +118,8 @@ class Input(Settings):
     """The model's input. Optional when it has only one."""
     shape: Annotated[ShapeRange, BeforeValidator(_shape, json_schema_input_type=list[int] | ShapeRange)] | None = None
     """Needed for dynamic inputs. One shape fixes the exported model; min, opt and max keep it dynamic."""
+    values: Annotated[ShapeRange, BeforeValidator(_shape, json_schema_input_type=list[int] | ShapeRange)] | None = None
+    """For an input that holds a shape: the sizes that an engine must accept. The default is those in the data."""
     color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
     resize: Annotated[Literal["stretch", "letterbox", "pad"], AnyCase] = "stretch"
     divide_by: PositiveFloat = 255
@@ -206,10 +219,16 @@ class Experiment(Settings):
     search: Search = Search()
     storage: SecretStr | None = None
     """A postgresql:// URL, to share the study between machines."""
-    study: str | None = None
+    study: Annotated[str, Field(max_length=512)] | None = None
     """The shared study's name. The default is the model's file name."""
     output: FilePath | None = None
     """The run's folder. The default is results/ and the experiment file's name, beside it."""
+
+    @property
+    def files(self) -> list[Path]:
+        """The files and folders that it names as inputs."""
+        named = (self.model, self.data.images, self.data.calibration, self.calibration.tensorrt_cache)
+        return [path for path in (*named, *self.target.plugins) if isinstance(path, Path)]
 
     @model_validator(mode="after")
     def _one_budget(self) -> "Experiment":

@@ -16,13 +16,18 @@ CACHE = Path("calib")  # under the working directory
 OWN = ".mpsearch"  # in a run's folder: its lock and scratch files
 
 
+def as_bytes(content: bytes | str) -> bytes:
+    """The bytes of a file name that is not UTF-8 become escapes, which JSON reads back as the same name."""
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
 def write_whole(path: Path, content: bytes | str) -> None:
     """Readers see the old file or the new one, never a part, whatever stops this process."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(as_bytes(content))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -36,6 +41,11 @@ def digest(*parts: object) -> str:
     for part in parts:
         total.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode())
     return total.hexdigest()
+
+
+def checksum(path: Path) -> str | None:
+    """The file's SHA-256, or None if there is no file."""
+    return digest(path.read_bytes()) if path.is_file() else None
 
 
 def check_format(version: object, where: object) -> None:

@@ -22,7 +22,7 @@ from mpsearch.quantize.table import Table
 from mpsearch.report.describe import Record, Searched
 from mpsearch.report.export import export
 from mpsearch.report.folder import claim
-from mpsearch.resume import identify, is_finished, open_study
+from mpsearch.resume import StoredStudy, identify, is_finished
 from mpsearch.search.budget import Budget
 from mpsearch.search.guide import Guide
 from mpsearch.search.judge import Judge
@@ -36,9 +36,13 @@ from mpsearch.targets.probe import find_rules
 from mpsearch.task import load_task
 
 
-def search(experiment: Experiment, output: Path, *, workers: int, progress: Progress) -> None:
+def search(experiment: Experiment, output: Path, *, file: Path | None, workers: int, progress: Progress) -> None:
     started, say = time.monotonic(), progress.say
-    with storage_errors(), claim(output) as folder, ExitStack() as stack:
+    with (
+        storage_errors(),
+        claim(output, [*experiment.files, *filter(None, [file])], progress) as folder,
+        ExitStack() as stack,
+    ):
         source = load_source(experiment.model)
         bench, why_target = open_bench(experiment.target, progress=progress)
         stack.enter_context(closing(bench))
@@ -55,7 +59,7 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
 
         identity = identify(task, network, bench.info, rules, pins)
         request = digest(identity, asdict(budget), experiment.search.model_dump())
-        if not experiment.storage and is_finished(folder, request):
+        if not experiment.storage and is_finished(folder, identity, request):
             say("This search has finished, and nothing has changed since.")
             return
         first_split = task.split()
@@ -63,7 +67,8 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         say("Running the FP32 reference")
         judge = Judge(bench, task)
         judge.check_fp32(first_split.search)
-        study = stack.enter_context(closing(open_study(folder, task, identity, say)))
+        stored_study = stack.enter_context(closing(StoredStudy(folder, task, identity)))
+        study = stored_study.study
         study.recover(budget)
         split = task.unseen(Split(**study.once_json("split", lambda: asdict(first_split))))
         reference = judge.reference(split.search)
@@ -101,9 +106,9 @@ def search(experiment: Experiment, output: Path, *, workers: int, progress: Prog
         if outcome.winner.candidate.trial is None:  # a plain build won, and its plan needs a table of its own
             stored = calibrate(task.plain, settings=settings.model_copy(update={"equalize": False}))
 
-        if study.shared:
-            folder.copy_study(study)
-        finished = None if stopped in UNFINISHED else request
+        finished = None if stopped in UNFINISHED or outcome.failed_trials else request
         searched = Searched(trials, guide.measured, anchor_ms, pins, stopped, finished)
         record = Record(task.name, task.sha256, bench.info, why_target, outcome, started, task, split, budget, searched)
-        export(folder, record, experiment, stored)
+        files = export(folder, record, experiment, stored)
+        stored_study.take_over()
+        folder.publish(files)

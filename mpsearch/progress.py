@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from mpsearch.files import as_bytes
 from mpsearch.plan import describe
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self._shown:
-            print(f"[{time.monotonic() - self._started:5.1f} s] {text}", flush=True)
+            print(f"[{time.monotonic() - self._started:5.1f} s] {as_bytes(text).decode()}", flush=True)
 
     @contextmanager
     def building(self, label: str) -> Iterator[None]:

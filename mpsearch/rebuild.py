@@ -9,8 +9,10 @@ from typing import Any
 
 import onnx
 import onnx_graphsurgeon as gs
+import yaml
 
 from mpsearch import yamlfile
+from mpsearch.data.discover import find_images
 from mpsearch.data.split import Split
 from mpsearch.errors import BuildError, InputError, suggest
 from mpsearch.experiment import Experiment
@@ -28,9 +30,9 @@ from mpsearch.quantize.scales import Scales
 from mpsearch.quantize.table import Table
 from mpsearch.report.describe import Record
 from mpsearch.report.export import export
-from mpsearch.report.folder import PREPARED, STUDY, TABLE, claim
+from mpsearch.report.folder import EXPERIMENT, PREPARED, STUDY, TABLE, claim
 from mpsearch.report.planfile import PlanFile
-from mpsearch.report.summary import SUMMARY, read_summary
+from mpsearch.report.summary import SUMMARY, Summary, read_summary
 from mpsearch.search.budget import Budget
 from mpsearch.search.judge import Judge
 from mpsearch.search.space import check_possible
@@ -57,7 +59,7 @@ def rebuild(
     started = time.monotonic()
     saved = yamlfile.load(plan_path, PlanFile)
     home = saved.home(plan_path, PREPARED)
-    for name in (PREPARED, TABLE, "experiment.yaml"):
+    for name in (PREPARED, TABLE):
         if not (home / name).is_file():
             raise InputError(f"{name} is missing beside {plan_path}. Copy the run's whole folder, not only the plan.")
     prepared, stored = (home / PREPARED).read_bytes(), (home / TABLE).read_bytes()
@@ -71,11 +73,11 @@ def rebuild(
         raise InputError(f"{output} holds a run, which a build would overwrite. Name another folder with --output.")
     summary = read_summary(home) if (home / SUMMARY).is_file() else {}
     target = target or ("tensorrt" if gpu else saved.target)
-    experiment, missing = _experiment(home, given, target, gpu, summary.get("loss"))
+    experiment, missing, notes = _experiment(home, given, target, gpu, summary)
     source = _source(experiment, saved, prepared, summary.get("model", "model"))
 
     bench, why_target = open_bench(experiment.target, gpu, progress)
-    with closing(bench), claim(output) as folder:
+    with closing(bench), claim(output, [plan_path, *experiment.files], progress) as folder:
         progress.say(f"Target: {bench.info}, {why_target}")
         unchecked = missing if bench.info.can_run else f"it was built for {bench.info.device}, and not run"
         task = None if unchecked else load_task(experiment, source, folder.scratch)
@@ -119,14 +121,19 @@ def rebuild(
             judge.check_fp32(range(len(task.samples)))
             outcome = verify(judge, [candidate], (), split=split, budget=None, fp16=rules.fp16)
             record = replace(record, outcome=outcome, task=task, split=split, budget=Budget.of(experiment, task.metric))
-        export(folder, record, experiment, stored)
+        folder.publish(export(folder, replace(record, notes=notes), experiment, stored))
 
 
 def _experiment(
-    home: Path, given: Mapping[str, Any], target: str, gpu: str | None, loss_name: str | None
-) -> tuple[Experiment, str | None]:
-    """The run's experiment as it applies here, and why it cannot be scored, if it cannot."""
-    settings, _ = yamlfile.read(home / "experiment.yaml")
+    home: Path, given: Mapping[str, Any], target: str, gpu: str | None, summary: Summary
+) -> tuple[Experiment, str | None, list[str]]:
+    """The run's experiment as it applies here, why it cannot be scored if it cannot, and what else to tell."""
+    if summary and EXPERIMENT not in summary["files"]:
+        settings = yaml.safe_load(summary["experiment"])
+    elif (home / EXPERIMENT).is_file():
+        settings, _ = yamlfile.read(home / EXPERIMENT)
+    else:
+        raise InputError(f"{EXPERIMENT} is missing in {home}. Copy the run's whole folder, not only the plan.")
     data = settings.setdefault("data", {})
     data.pop("calibration", None)
     settings.get("calibration", {}).pop("tensorrt_cache", None)
@@ -134,26 +141,31 @@ def _experiment(
         data.pop("masks", None)
     for key, value in given.items():
         if value is not None:
-            (data if key in ("images", "masks") else settings)[key] = (
-                value.resolve() if isinstance(value, Path) else value
-            )
+            (data if key in ("images", "masks") else settings)[key] = value
     builder = settings.get("target", {}) | {"name": target}
     if target != "tensorrt" or gpu:  # ONNX Runtime and TensorRT-RTX take types from the graph alone
         builder.pop("precision_api", None)
 
-    missing = None
+    missing, notes = None, []
     masks = data.get("masks", {})
     paths = [data.get("images"), *(masks.values() if isinstance(masks, dict) else [masks])]
     if "images" not in data or "metric" not in settings:
         missing = "the run's images or metric were given as objects, which are not stored"
     elif lost := [path for path in paths if isinstance(path, str) and not (home / path).exists()]:
         missing = f"{lost[0]} is not here; name images to check it on with --images"
-    elif loss_name and "masks" in loss_name and "masks" not in data and not Path(str(data["images"])[:4000]).is_file():
-        settings.pop("max_miou_loss", None)  # it was a budget for the other kind of loss
-        settings.pop("max_class_iou_loss", None)
+    elif "masks" in (summary.get("loss") or "") and "masks" not in data and not _lists_masks(data["images"]):
+        settings.setdefault("max_miou_loss", summary["budget"]["loss"])
+        notes.append(
+            "The run's budget was for the loss against masks. Without masks it is held against the label-free loss, "
+            "which is larger: give --masks for the run's own measure."
+        )
     defaults = {"model": PREPARED, "metric": "similarity" if "max_loss" in settings else "miou"}
     settings = defaults | settings | {"target": builder, "data": {"images": "."} | data}
-    return yamlfile.validate(settings, Experiment, base=home, where=str(home / "experiment.yaml")), missing
+    return yamlfile.validate(settings, Experiment, base=home, where=str(home / EXPERIMENT)), missing, notes
+
+
+def _lists_masks(images: Any) -> bool:
+    return isinstance(images, str | Path) and Path(images).is_file() and bool(find_images(Path(images), "images")[1])
 
 
 def _source(experiment: Experiment, saved: PlanFile, prepared: bytes, name: str) -> Source:

@@ -68,9 +68,9 @@ class Result:
 
     @property
     def study(self) -> optuna.Study:
-        from mpsearch.search.study import Study, sqlite_url
+        from mpsearch.search.study import Study
 
-        return Study(sqlite_url(self._of_search("study.db"))).optuna
+        return Study(self._of_search("study.db")).optuna
 
     def plot(self) -> plotly.graph_objects.Figure:
         """The measured front, as in the report."""

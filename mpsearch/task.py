@@ -19,9 +19,9 @@ from mpsearch.data.samples import Listing, Samples, list_items, spool, stretched
 from mpsearch.data.sizes import Inputs, checked_sizes
 from mpsearch.data.split import Pool, Split, split_images, spread, unseen
 from mpsearch.errors import InputError
-from mpsearch.experiment import Experiment
+from mpsearch.experiment import Experiment, ShapeRange
 from mpsearch.model import paddle
-from mpsearch.model.inputs import declared, ends, image_pixels, resolve_inputs
+from mpsearch.model.inputs import ModelInput, declared, ends, image_pixels, resolve_inputs
 from mpsearch.model.network import Feed, Network
 from mpsearch.model.ports import drop_outputs
 from mpsearch.model.prepare import fp32_runner, prepare, run_fp32
@@ -30,6 +30,7 @@ from mpsearch.model.source import Source
 from mpsearch.targets.tensorrt import calibration_cache
 
 CALIBRATION_PIXELS = 2**25  # larger images need fewer of them
+MAX_RANK = 8
 TYPICAL_BATCHES = 24  # among which a model that finds objects gets the one that it is timed on
 
 
@@ -148,6 +149,7 @@ def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
     feed = _typical_feed(plain, samples)
     if plain.varying_shapes:
         plain, _ = prepare(model, inputs, feed)
+    plain = replace(plain, inputs=tuple(_with_values(entry, samples, feed) for entry in plain.inputs))
     fp32 = run_fp32(plain, feed)
     listed = list_masks(experiment, listing, samples, list(fp32))
     masks = {name: kept(items, f"masks{number}") for number, (name, items) in enumerate(listed.items())}
@@ -167,6 +169,17 @@ def _inputs(
     real = declared(model)
     fallback = paddle.preprocessing(experiment.model, experiment.input, sizes, next(iter(real.values()), (0, None))[1])
     return resolve_inputs(model, experiment.input, fallback, listing.shapes(list(real)))
+
+
+def _with_values(entry: ModelInput, samples: Samples, feed: Feed) -> ModelInput:
+    """A short list of positive integers may be a shape, whose range an engine has to be built for."""
+    if entry.settings.values or entry.dtype.kind != "i" or len(entry.shape.opt) != 1 or entry.shape.opt[0] > MAX_RANK:
+        return entry
+    seen = np.array([samples.feed(batch)[entry.name] for batch in samples.batches(range(len(samples)))])
+    if seen.min() < 1:
+        return entry
+    values = ShapeRange(min=seen.min(0).tolist(), opt=feed[entry.name].tolist(), max=seen.max(0).tolist())
+    return replace(entry, settings=entry.settings.model_copy(update={"values": values}))
 
 
 def _calibration_items(experiment: Experiment, images: Listing) -> Iterable[Any]:

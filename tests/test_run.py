@@ -107,7 +107,6 @@ def test_a_crash_costs_one_trial(small, monkeypatch):
             "Error: The layer-level precision API is gone",
             marks=pytest.mark.skipif(installed("tensorrt") or not installed("tensorrt_rtx"), reason="needs RTX alone"),
         ),
-        ({"pin": {"*": "int8"}, "max_miou_loss": 0.0001}, "with these pins"),
         pytest.param(
             {"target": "tensorrt"},
             "cannot be used here",

@@ -156,7 +156,12 @@ def random_values(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
 
 
 def random_feed(inputs: Sequence[ModelInput]) -> dict[str, np.ndarray]:
-    return {entry.name: random_values(entry.shape.opt, entry.dtype) for entry in inputs}
+    return {
+        entry.name: np.array(entry.settings.values.opt, entry.dtype)
+        if entry.settings.values
+        else random_values(entry.shape.opt, entry.dtype)
+        for entry in inputs
+    }
 
 
 def resample(feed: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:

@@ -78,7 +78,10 @@ def annotate(given: gs.Graph, inputs: Sequence[ModelInput], feed: Feed | None = 
         execution_order=ort.ExecutionOrder.PRIORITY_BASED,  # takes each Shape at once, which frees its tensor
         intra_op_num_threads=CORES,
     )
-    feed = feed or {entry.name: np.ones(entry.shape.opt, entry.dtype) for entry in inputs}
+    feed = feed or {
+        entry.name: np.full(entry.shape.opt, entry.settings.values.opt if entry.settings.values else 1, entry.dtype)
+        for entry in inputs
+    }
     measured = [runner.run(None, resample(feed, shapes) | weights) for shapes in ends(inputs).values()]
     for tensor in graph.inputs[len(given.inputs) :]:
         tensor.to_constant(weights[tensor.name])

@@ -121,6 +121,8 @@ class Layout:
             return None
         if precision == "fp16" and not self.rules.fp16:
             return "the target has no working FP16 kernels"
+        if precision in self.rules.excluded:
+            return f"{precision.upper()} is not in `precisions`"
         if precision != "fp16" and form is None:
             return f"the target has no working {precision.upper()} kernel for {weights.kind(node) or 'such'} layers"
         if name in self.overflowing and (form is None or form.float_type == "fp16"):

@@ -41,6 +41,7 @@ class Rules:
     forms: Mapping[tuple[Precision, Kind], Form] = field(default_factory=dict)
     options: frozenset[str] = frozenset()
     dialect: Dialect = Dialect()
+    excluded: frozenset[Precision] = frozenset()  # by the user, and so not probed
     plain: bool = False  # the builder's own defaults apply, as in a user's plain build
 
 

@@ -53,6 +53,7 @@ class Record:
     budget: Budget | None = None
     searched: Searched = field(default_factory=Searched)
     unchecked: str | None = None  # why accuracy was not measured
+    notes: Sequence[str] = ()
 
 
 def _figures(latency: Latency | None, loss: Loss | None, scale: float = 1.0) -> dict[str, Any]:
@@ -200,7 +201,14 @@ def describe(record: Record) -> Summary:
             "conversions_ms": profile.conversions_ms if winner.kernels else None,
         },
         "rejected": [_checked(result) for result in record.outcome.rejected],
-        "findings": explain.findings(record.searched.structure, record.searched.trials, record.budget, plan, built),
+        "findings": [
+            *record.notes,
+            *(
+                f"{r.candidate.name.capitalize()} failed in the final check, so run again: {r.error}"
+                for r in record.outcome.failed_trials
+            ),
+            *explain.findings(record.searched.structure, record.searched.trials, record.budget, plan, built),
+        ],
         "stopped": record.searched.stopped,
         "request": record.searched.request,
         "options": sorted(layout.rules.options),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mpsearch.data.score import Loss
 from mpsearch.errors import first_few
 from mpsearch.plan import EIGHT_BIT, UNIFORM, Plan, Precision
 from mpsearch.search.budget import Budget
@@ -97,9 +98,20 @@ def findings(
             found.append(f"{name} everywhere is {excess:.0%} slower than {base.upper()} here. {_why_slower(low, high)}")
         elif budget.used(low.loss) > 1 and not plan.has_eight_bits:
             found.append(
-                f"{name} everywhere is faster but loses {low.loss.value:.3g}, and no mix within the budget was faster."
+                f"{name} everywhere is faster but {_excess(budget, low.loss)}, and no mix within the budget was faster."
             )
     return found
+
+
+def _excess(budget: Budget, loss: Loss) -> str:
+    """What is furthest over its limit."""
+    shares = budget.shares(loss)
+    return {
+        "loss": f"loses {loss.value:.3g}",
+        "class_loss": f"one class loses {max(loss.any_class, loss.worst_class):.3g}",
+        "class_share": f"one class loses {max(loss.class_share, loss.worst_class):.0%} of its IoU",
+        "values": f"its values are off by {loss.values:.3g}",
+    }[max(shares, key=shares.__getitem__)]
 
 
 def _why_slower(low: Measurement, high: Measurement) -> str:

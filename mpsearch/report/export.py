@@ -1,4 +1,4 @@
-"""Writes the files of a run."""
+"""Makes the files of a run."""
 
 import csv
 import io
@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 
 from mpsearch.experiment import Experiment
-from mpsearch.files import digest
+from mpsearch.files import as_bytes, digest
 from mpsearch.model.network import Network
 from mpsearch.report.describe import Record, describe
-from mpsearch.report.folder import PLAN, PREPARED, TABLE, RunFolder
+from mpsearch.report.folder import EXPERIMENT, PLAN, PREPARED, REPORT, TABLE, RunFolder
 from mpsearch.report.html import render
 from mpsearch.report.planfile import PlanFile
 from mpsearch.report.summary import SUMMARY, Summary
@@ -24,15 +24,15 @@ COLUMNS = (
 )
 
 
-def export(folder: RunFolder, record: Record, experiment: Experiment, table: bytes) -> None:
-    """`table` is the calibration table of the winner's network."""
+def export(folder: RunFolder, record: Record, experiment: Experiment, table: bytes) -> dict[str, bytes | str]:
+    """The files, by name. `table` is the calibration table of the winner's network."""
     winner = record.outcome.winner
     layout, plan = winner.candidate.layout, winner.candidate.plan
     prepared = layout.network.serialize()
     saved = PlanFile(
         model_sha256=record.model_sha256,
         prepared_sha256=digest(prepared, table),
-        run=str(folder.path),
+        run=as_bytes(str(folder.path)).decode(),
         target=record.runtime.target,  # type: ignore[arg-type]
         options=tuple(sorted(layout.rules.options)),
         layers={**plan, **dict.fromkeys(sorted(layout.held), "fp32")},
@@ -42,16 +42,20 @@ def export(folder: RunFolder, record: Record, experiment: Experiment, table: byt
         PLAN: saved.text(),
         PREPARED: prepared,
         TABLE: table,
-        "experiment.yaml": experiment_text(experiment, layout.network),
+        EXPERIMENT: experiment_text(experiment, layout.network),
         **winner.files,
     }
-    summary = describe(record) | {"experiment": files["experiment.yaml"]}
+    summary = describe(record) | {"experiment": files[EXPERIMENT]}
     summary["bounded_weights"] = layout.rules.unsigned
     summary["plugins"] = [str(plugin) for plugin in experiment.target.plugins]
     if record.searched.stopped:
         files["trials.csv"] = _trials_csv(record, summary)
-    summary["files"] = sorted([*files, "report.html"])
-    folder.publish(files | {"report.html": render(summary), SUMMARY: json.dumps(summary, indent=1, ensure_ascii=False)})
+    if folder.is_input(EXPERIMENT):  # the user's own stays, and the summary has the one that was resolved
+        del files[EXPERIMENT]
+    summary["files"] = sorted([*files, REPORT])
+    files[REPORT] = render(summary)
+    summary["checksums"] = {name: digest(as_bytes(content)) for name, content in files.items()}
+    return files | {SUMMARY: json.dumps(summary, indent=1, ensure_ascii=False)}
 
 
 def experiment_text(experiment: Experiment, network: Network) -> str:
@@ -87,4 +91,4 @@ def _trials_csv(record: Record, summary: Summary) -> bytes:
         writer.writerow(
             [*map(row.get, COLUMNS), trial.error and f"failed: {trial.error}", *map(trial.plan.get, layers)]
         )
-    return text.getvalue().encode()
+    return as_bytes(text.getvalue())

@@ -1,103 +1,108 @@
-"""A run's folder: owning it, and setting aside what an earlier, different run left in it."""
+"""A run's folder. Only what mpsearch wrote there, and nobody has changed, is ever replaced or deleted."""
 
-import itertools
+import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import optuna
 from filelock import FileLock, Timeout
 
 from mpsearch.errors import InputError
-from mpsearch.files import OWN, digest, write_whole
-from mpsearch.report.summary import SUMMARY, read_summary
-from mpsearch.search.study import LOCAL_NAME, Study, sqlite_url
+from mpsearch.files import OWN, as_bytes, checksum, digest, write_whole
+from mpsearch.progress import QUIET, Progress
+from mpsearch.report.summary import SUMMARY, Summary, read_summary
 
 STUDY, PLAN, PREPARED, TABLE = "study.db", "plan.yaml", "prepared.onnx", "calibration.npz"
-EXPORTS = (
-    *(SUMMARY, "best.onnx", "best.engine", PLAN, "experiment.yaml", PREPARED, TABLE),
-    *("trials.csv", "report.html", "calibration.cache", "timing.cache", "trtexec.sh"),
-)
+EXPERIMENT, REPORT = "experiment.yaml", "report.html"
+ALWAYS_WRITTEN = (SUMMARY, "best.onnx", PLAN, PREPARED, TABLE, REPORT, "trials.csv", STUDY)
+EDITABLE = (PLAN, EXPERIMENT, REPORT, "trtexec.sh", "timing.cache")  # the result stands if one of these changes
 LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep", ".gitignore", ".ipynb_checkpoints")
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    inputs: Collection[Path] = ()  # what the command reads, which may lie in here
+    progress: Progress = QUIET
 
     @property
     def scratch(self) -> Path:
         return self.path / OWN / "scratch"
 
-    def keep_edited_plan(self) -> None:
-        """Users edit plan.yaml in place, and the next export must not lose that."""
-        plan, written = self.path / PLAN, self.path / OWN / PLAN
-        if plan.is_file() and not (written.is_file() and written.read_bytes() == plan.read_bytes()):
-            write_whole(self.path / f"plan.edited-{digest(plan.read_bytes())[:8]}.yaml", plan.read_bytes())
+    @property
+    def summary(self) -> Summary:
+        return read_summary(self.path) if (self.path / SUMMARY).is_file() else {}
+
+    def is_input(self, name: str) -> bool:
+        return (self.path / name).exists() and any(p.exists() and p.samefile(self.path / name) for p in self.inputs)
+
+    def _written(self) -> dict[str, list[str]]:
+        """The checksums that each of our files may have. The summary's survive a copy that drops hidden folders."""
+        ledger = self.path / OWN / "written.json"
+        known = json.loads(ledger.read_bytes()) if ledger.is_file() else {}
+        return {name: [value] for name, value in self.summary.get("checksums", {}).items()} | known
+
+    def _note(self, written: Mapping[str, list[str]]) -> None:
+        write_whole(self.path / OWN / "written.json", json.dumps(written))
+
+    def is_intact(self) -> bool:
+        """Whether all that the summary lists is there, and what its verdict rests on is as it was written."""
+        written, names = self._written(), self.summary.get("files", ())
+        if SUMMARY in written and checksum(self.path / SUMMARY) not in written[SUMMARY]:
+            return False
+        return all(
+            (self.path / name).is_file() if name in EDITABLE else checksum(self.path / name) in written.get(name, ())
+            for name in names
+        )
+
+    def keep(self, name: str, why: str) -> None:
+        """Gives a file another name, out of the way."""
+        file = self.path / name
+        kept = file.with_stem(f"{file.stem}.{why}-{(checksum(file) or digest(file.lstat().st_ino))[:8]}")
+        file.replace(kept)
+        self.progress.say(f"The {why} {name} is kept as {kept}")
 
     def publish(self, files: Mapping[str, bytes | str]) -> None:
-        """All is written before anything is replaced. The summary goes first and comes last, so that a folder with a
-        summary always holds the files that it describes."""
-        staged = self.scratch / "export"
+        """All is written before anything is replaced. A new summary replaces the whole result: the old one goes first
+        and the new one comes last, so that a folder with a summary always holds the files that it describes."""
+        staged, written = self.scratch / "export", self._written()
         for name, content in files.items():
+            if self.is_input(name):
+                raise _overwrites(self.path, name)
             write_whole(staged / name, content)
-        self.keep_edited_plan()
-        for name in EXPORTS:
-            if name not in files or name in (SUMMARY, PLAN):
-                (self.path / name).unlink(missing_ok=True)
-        write_whole(self.path / OWN / PLAN, files[PLAN])
+        new = {name: [digest(as_bytes(content))] for name, content in files.items()}
+        old = written if SUMMARY in files else {}
+        self._note(written | {name: [*written.get(name, ()), *new[name]] for name in new})
+        for name in sorted({*old, *files}, key=lambda name: name != SUMMARY):
+            file = self.path / name
+            if file.parent != self.path or self.is_input(name):
+                continue
+            if name == SUMMARY or checksum(file) in (*written.get(name, ()), *new.get(name, ())):
+                file.unlink(missing_ok=True)
+            elif name in files and file.exists():
+                self.keep(name, "edited")
         for name in sorted(files, key=lambda name: name == SUMMARY):
             (staged / name).replace(self.path / name)
+        self._note({name: sums for name, sums in written.items() if name not in old} | new)
 
-    def make_room(self, identity: Mapping[str, str], *, restore: bool) -> Path | None:
-        """Moves a run that measured something else into previous/, and returns where. With `restore`, a study of
-        this identity that is already there comes back."""
-        current, moved = self.path / STUDY, None
-        if current.is_file():
-            with closing(Study(sqlite_url(current))) as study:
-                old = study.identity
-            if old != identity:
-                stem = digest(old)[:12]
-                names = (self.path / "previous" / f"{stem}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
-                moved = next(
-                    folder for folder in names if not (folder / STUDY).exists() and not (folder / SUMMARY).exists()
-                )
-                moved.mkdir(parents=True, exist_ok=True)
-                for name in (*EXPORTS, STUDY):
-                    if (self.path / name).exists():
-                        (self.path / name).replace(moved / name)
-        earlier = sorted(self.path.glob(f"previous/{digest(identity)[:12]}*/{STUDY}"))
-        if restore and earlier and not current.exists():
-            earlier[-1].replace(current)
-        return moved
+    def move_result(self, to: Path) -> None:
+        """The summary, the files that it lists and the study go to another folder."""
+        to.mkdir(parents=True, exist_ok=True)
+        for name in (SUMMARY, *self.summary.get("files", ()), STUDY):
+            if (file := self.path / name).parent == self.path and file.exists() and not self.is_input(name):
+                file.replace(to / name)
 
-    def local_study(self, identity: Mapping[str, str], loss_name: str) -> Study:
-        if not (self.path / STUDY).exists():  # made aside, so that a kill never leaves half a database
-            with closing(Study(sqlite_url(self.scratch / STUDY))) as fresh:
-                fresh.adopt(identity, loss_name)
-            (self.scratch / STUDY).replace(self.path / STUDY)
-        return Study(sqlite_url(self.path / STUDY))
 
-    def copy_study(self, study: Study) -> None:
-        """A shared study's trials, so that the folder is whole without the server."""
-        with closing(Study(sqlite_url(self.scratch / STUDY), "empty")) as copy:
-            optuna.copy_study(
-                from_study_name=study.name,
-                from_storage=study.storage,
-                to_storage=copy.storage,
-                to_study_name=LOCAL_NAME,
-            )
-            optuna.load_study(study_name=LOCAL_NAME, storage=copy.storage).set_user_attr(
-                "identity", study.identity_of_copy
-            )
-            optuna.delete_study(study_name="empty", storage=copy.storage)
-        (self.scratch / STUDY).replace(self.path / STUDY)
+def _overwrites(folder: Path, name: str) -> InputError:
+    return InputError(
+        f"{folder / name} is an input, and the result would be written over it. Name another output folder."
+    )
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[RunFolder]:
+def claim(path: Path, inputs: Collection[Path] = (), progress: Progress = QUIET) -> Iterator[RunFolder]:
     if any(place.is_file() for place in (path, *path.parents)):
         raise InputError(f"The output {path} is a file, or inside one. Name a folder.")
     found = sorted(entry.name for entry in path.iterdir() if entry.name not in LITTER) if path.is_dir() else []
@@ -106,10 +111,12 @@ def claim(path: Path) -> Iterator[RunFolder]:
             f"The output folder {path} holds files that are not from mpsearch, such as {found[0]}. "
             "Name an empty or new one."
         )
+    lock, folder = FileLock(path / OWN / "lock", blocking=False), RunFolder(path, inputs, progress)
     if (path / SUMMARY).is_file():
         read_summary(path)  # refuses a newer format before anything is touched
+    if name := next(filter(folder.is_input, ALWAYS_WRITTEN), None):
+        raise _overwrites(path, name)
     (path / OWN).mkdir(parents=True, exist_ok=True)
-    lock, folder = FileLock(path / OWN / "lock", blocking=False), RunFolder(path)
     try:
         lock.acquire()
     except Timeout:

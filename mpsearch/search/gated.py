@@ -4,6 +4,7 @@ Where builds are slow, that engine's would cost more than all that it saves, so 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,9 +17,8 @@ from mpsearch.quantize.placement import Layout, Site
 from mpsearch.quantize.simulate import gate_vector, gated
 from mpsearch.search.sensitivity import eight_bit_sites
 from mpsearch.targets import jobs
-from mpsearch.targets.base import Blueprint
 from mpsearch.targets.bench import Bench, Built
-from mpsearch.targets.blueprint import shapes_of
+from mpsearch.targets.blueprint import blueprint_of
 
 PROBE_IMAGES = 32
 MAX_RESIDENT_PIXELS = 2**25
@@ -38,11 +38,8 @@ class GatedScorer:
         if self._failure:
             raise self._failure
         if self._engine is None:
-            model = gated(self._layout, self._sites, self._metric).SerializeToString()
-            shapes = shapes_of(self._layout.network.inputs)
-            self._engine = self._bench.build(
-                Blueprint(model, shapes, profiled=False, on_cpu=self.on_cpu), "the gated graph"
-            )
+            blueprint = blueprint_of(gated(self._layout, self._sites, self._metric), self._layout.network.inputs)
+            self._engine = self._bench.build(replace(blueprint, profiled=False, on_cpu=self.on_cpu), "the gated graph")
         indices = self._indices[:images]
         try:
             rows = np.array([*gates, *[gate_vector(self._sites, ())] * (not self._proven)])

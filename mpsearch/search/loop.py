@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 import optuna
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from mpsearch import interrupts
@@ -20,7 +20,7 @@ from mpsearch.search.guide import Guide
 from mpsearch.search.judge import Judge
 from mpsearch.search.sampler import GuidedSampler
 from mpsearch.search.study import CONSTRAINT, Study
-from mpsearch.search.trial import Trial
+from mpsearch.search.trial import Trial, parameter
 
 INTERRUPTED, OUT_OF_TIME = UNFINISHED = ("it was interrupted", "the time limit was reached")
 
@@ -82,22 +82,38 @@ class Loop:
                     handle.sampler = other if other and not guided.proposal else guided
                     purpose = guided.proposal.purpose if guided.proposal else settings.sampler
                     planning = time.monotonic() - thinking
-                    handle.optimize(
-                        partial(self._objective, judge=judge, purpose=purpose, planning=planning, release=turn.close),
-                        n_trials=1,
-                        catch=BuildError,
-                        callbacks=[lambda _, trial: self.on_trial(Trial.parse(trial))],
-                    )
+                    self._try(handle, judge, purpose, planning, turn.close)
                     continue
             if not running:
                 return "no further gain was expected" if room else "the trial limit was reached"
             study.wait(handle)
         return INTERRUPTED
 
+    def _try(
+        self, handle: optuna.Study, judge: Judge, purpose: str, planning: float, release: Callable[[], None]
+    ) -> None:
+        numbers = []
+
+        def objective(trial: optuna.Trial) -> tuple[float, float]:
+            numbers.append(trial.number)
+            return self._objective(trial, judge, purpose, planning, release)
+
+        try:
+            handle.optimize(objective, 1, catch=BuildError, callbacks=[lambda _, t: self.on_trial(Trial.parse(t))])
+        except (ValueError, UpdateFinishedTrialError) as error:
+            failed = {trial.number for trial in handle.get_trials(deepcopy=False, states=(TrialState.FAIL,))}
+            # While this worker was silent, another gave its trial up and queued it again.
+            given_up = isinstance(error, UpdateFinishedTrialError) or "Cannot tell" in str(error)
+            if not (given_up and failed.issuperset(numbers)):
+                raise
+
     def _objective(
         self, trial: optuna.Trial, judge: Judge, purpose: str, planning: float, release: Callable[[], None]
     ) -> tuple[float, float]:
-        plan = Plan({name: trial.suggest_categorical(name, choices) for name, choices in self.guide.space.items()})  # type: ignore[misc]
+        space = self.guide.space
+        if long_names := {parameter(name): name for name in space if parameter(name) != name}:
+            trial.set_user_attr("long_names", long_names)
+        plan = Plan({name: trial.suggest_categorical(parameter(name), space[name]) for name in space})  # type: ignore[misc]
         purpose = trial.user_attrs.get("purpose", purpose)  # a retry keeps its own
         trial.set_user_attr("purpose", purpose)
         release()

@@ -18,7 +18,7 @@ from mpsearch.search.guide import Guide
 from mpsearch.search.predict import LatencyModel, fit_noise
 from mpsearch.search.program import solve
 from mpsearch.search.space import uniform_plans
-from mpsearch.search.trial import Trial, measured
+from mpsearch.search.trial import Trial, measured, parameter
 
 MIN_GAIN = 0.005  # of the best latency
 PATIENCE = 5  # trials in a row that bring no faster plan within the budget
@@ -43,15 +43,15 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         self.proposal: Proposal | None = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {name: CategoricalDistribution(choices) for name, choices in self._guide.space.items()}
+        return {parameter(name): CategoricalDistribution(choices) for name, choices in self._guide.space.items()}
 
     def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, Any]) -> dict[str, Any]:
-        return dict(self.proposal.plan) if self.proposal else {}
+        return {parameter(name): precision for name, precision in self.proposal.plan.items()} if self.proposal else {}
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: Any
     ) -> Any:
-        return self._guide.space[param_name][0]
+        return param_distribution.choices[0]
 
     def next_uniform(self, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
         """Every sampler begins with the uniform plans. FP32's is not worth a slow build once FP16's passes."""

@@ -1,25 +1,27 @@
 """The Optuna study, in study.db or on a shared PostgreSQL server, with what its trials were measured under."""
 
 import json
+import sqlite3
 import threading
 import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import optuna
 import sqlalchemy as sql
 from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from mpsearch.errors import InputError, MpsearchError
 from mpsearch.files import FORMAT_VERSION, check_format
 from mpsearch.plan import Plan
 from mpsearch.search.budget import Budget
-from mpsearch.search.trial import Trial
+from mpsearch.search.trial import Trial, plan_of
 
 LOCAL_NAME = "mpsearch"
 CONSTRAINT = "budget"
@@ -38,8 +40,20 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning, module="mpsearch|optuna")
 
 
-def sqlite_url(path: Path) -> sql.URL:
-    return sql.URL.create("sqlite", database=str(path))
+class DamagedStudyError(InputError):
+    pass
+
+
+def _check_file(path: Path) -> None:
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            whole = database.execute("PRAGMA quick_check").fetchone() == ("ok",)
+    except sqlite3.OperationalError as error:  # a full disk or a lock, and no fault of the file
+        raise MpsearchError(f"{path} cannot be opened: {error}. Fix that, and run again to resume.") from None
+    except sqlite3.DatabaseError:
+        whole = False
+    if not whole:
+        raise DamagedStudyError(f"{path} is damaged. Run the experiment again, which searches anew.")
 
 
 def server_url(text: str) -> sql.URL:
@@ -73,14 +87,23 @@ def storage_errors() -> Iterator[None]:
         ) from None
 
 
+def _retry(study: optuna.Study, trial: FrozenTrial) -> None:
+    """A trial has a purpose once its whole plan is stored. Before that, there is nothing to try again."""
+    if "purpose" in trial.user_attrs:
+        RetryHeartbeatStaleTrialCallback(max_retry=MAX_RETRIES)(study, trial)
+
+
 class Study:
-    def __init__(self, url: sql.URL, name: str = LOCAL_NAME) -> None:
-        self.name, self.shared = name, url.get_backend_name() != "sqlite"
-        self._threads = threading.RLock()
-        self._retry = RetryHeartbeatStaleTrialCallback(max_retry=MAX_RETRIES)
-        options: dict[str, Any] = (
-            {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}} if self.shared else {}
-        )
+    def __init__(self, place: Path | sql.URL, name: str = LOCAL_NAME) -> None:
+        self.name, self.shared = name, not isinstance(place, Path)
+        self._threads, self._watched = threading.RLock(), set[int]()
+        options: dict[str, Any] = {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}}
+        if isinstance(place, Path):  # a path in a URL would be read for its ? and its braces
+            _check_file(place)
+            url = sql.make_url("sqlite:///study")
+            options = {"creator": partial(sqlite3.connect, place.absolute(), check_same_thread=False)}
+        else:
+            url = place
         try:
             self._engine = sql.create_engine(url, hide_parameters=True, **options)
             self._engine.connect().close()
@@ -94,19 +117,16 @@ class Study:
         beats: dict[str, Any] = {
             "heartbeat_interval": HEARTBEAT_SECONDS,
             "grace_period": GRACE_SECONDS,
-            "heartbeat_stale_trial_callback": self._retry,
+            "heartbeat_stale_trial_callback": _retry,
         }
         with self.exclusive("tables"):
-            self.storage = RDBStorage(
-                url.render_as_string(hide_password=False), options, **(beats if self.shared else {})
-            )
+            template = url.render_as_string(hide_password=False).replace("{", "{{").replace("}", "}}")
+            self.storage = RDBStorage(template, options, **(beats if self.shared else {}))
             SHARED.create(self._engine, checkfirst=True)
             self.optuna = optuna.create_study(
                 storage=self.storage, study_name=name, directions=["minimize"] * 2, load_if_exists=True
             )
-        check_format(
-            self.optuna.user_attrs.get("format_version"), f"The study '{name}'" if self.shared else url.database
-        )
+        check_format(self.optuna.user_attrs.get("format_version"), f"The study '{name}'" if self.shared else place)
         if not self.shared:  # Optuna commits once for each layer of each trial, and the default flushes thrice for each
             sql.event.listen(
                 self.storage.engine, "checkout", lambda link, *_: link.execute("PRAGMA synchronous=NORMAL")
@@ -134,7 +154,17 @@ class Study:
     @property
     def identity_of_copy(self) -> dict[str, str]:
         """A folder's copy of a shared study is a record, and not one to resume."""
-        return (self.identity or {}) | {"copy of": self.name}
+        return {"seed": "0"} | (self.identity or {}) | {"copy of": self.name}
+
+    def copy_to(self, path: Path) -> None:
+        """A shared study's trials, so that a run's folder is whole without the server."""
+        with closing(Study(path, "empty")) as copy:
+            optuna.copy_study(
+                from_study_name=self.name, from_storage=self.storage, to_storage=copy.storage, to_study_name=LOCAL_NAME
+            )
+            copied = optuna.load_study(study_name=LOCAL_NAME, storage=copy.storage)
+            copied.set_user_attr("identity", self.identity_of_copy)
+            optuna.delete_study(study_name="empty", storage=copy.storage)
 
     def adopt(self, identity: Mapping[str, str], loss_name: str) -> None:
         """Stamps a new study with what it measures, and refuses to join one that measures something else."""
@@ -143,7 +173,7 @@ class Study:
                 self.optuna.set_metric_names([loss_name, "latency (ms)"])
                 self.optuna.set_user_attr("format_version", FORMAT_VERSION)
                 self.optuna.set_user_attr("identity", dict(identity))
-        theirs = self.identity or {}
+        theirs = {"seed": identity["seed"]} | (self.identity or {})  # version 0.1 did not store it
         if differing := [key for key in identity if theirs.get(key) != identity[key]]:
             detail = f" It has {theirs.get('runtime')}, and this is {identity['runtime']}." * ("runtime" in differing)
             raise InputError(
@@ -175,7 +205,7 @@ class Study:
         return [trial for trial in map(Trial.parse, stored) if trial.measurement or trial.error]
 
     def pending(self, handle: optuna.Study, state: TrialState) -> list[Plan]:
-        return [Plan(trial.params) for trial in handle.get_trials(deepcopy=False, states=(state,))]
+        return [plan_of(trial) for trial in handle.get_trials(deepcopy=False, states=(state,))]
 
     def recover(self, budget: Budget) -> None:
         """Retries what a killed run left unfinished, and restates the constraint if the budget has changed."""
@@ -208,3 +238,11 @@ class Study:
     def wait(self, handle: optuna.Study) -> None:
         time.sleep(0.3)
         optuna.storages.fail_stale_trials(handle)
+        # A trial whose worker died before its first heartbeat would never go stale, so each is given one.
+        for trial in handle.get_trials(deepcopy=False, states=(TrialState.RUNNING,)) if self.shared else ():
+            if trial.number not in self._watched:
+                self._watched.add(trial.number)
+                study_id = self.storage.get_study_id_from_name(self.name)
+                self.storage.record_heartbeat(
+                    self.storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
+                )

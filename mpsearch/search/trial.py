@@ -7,10 +7,23 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from mpsearch.data.score import Loss
+from mpsearch.files import digest
 from mpsearch.plan import Plan
 from mpsearch.search.budget import Budget
 from mpsearch.targets.attribution import Profile
 from mpsearch.targets.bench import Latency
+
+MAX_PARAMETER = 512  # characters in Optuna's column
+
+
+def parameter(layer: str) -> str:
+    """The name under which Optuna stores this layer's precision."""
+    return layer if len(layer) <= MAX_PARAMETER else f"{layer[: MAX_PARAMETER - 32]}...{digest(layer)[:16]}"
+
+
+def plan_of(trial: FrozenTrial) -> Plan:
+    long_names = trial.user_attrs.get("long_names", {})
+    return Plan({long_names.get(name, name): precision for name, precision in trial.params.items()})
 
 
 @dataclass(frozen=True)
@@ -46,7 +59,7 @@ class Trial:
         measurement = Measurement.parse(notes["measurement"]) if trial.values else None
         return cls(
             trial.number,
-            Plan(trial.params),
+            plan_of(trial),
             notes.get("purpose", ""),
             measurement,
             notes.get("error"),

@@ -64,6 +64,11 @@ class Outcome:
     plain: Mapping[Precision, Checked]
     rejected: Sequence[Checked] = ()
 
+    @property
+    def failed_trials(self) -> list[Checked]:
+        """Plans that ran in the search and not in the check. Something else went wrong, so it is worth repeating."""
+        return [result for result in self.rejected if result.error and result.candidate.trial is not None]
+
 
 def short_list(trials: Sequence[Trial], layout: Layout, budget: Budget) -> list[Candidate]:
     """The fastest plan within the budget and any that may be as fast, then ones that are clearly safer, and last the
@@ -80,6 +85,8 @@ def short_list(trials: Sequence[Trial], layout: Layout, budget: Budget) -> list[
     ranked = sorted(passing, key=lambda row: row[1] * (1 - 2 * MIN_GAIN * (row[0].purpose in UNIFORM.values())))
     floats = [trial for trial, *_ in ranked if not trial.plan.has_eight_bits]
     last = floats[:1] or [trial for trial, *_ in sorted(passing, key=lambda row: row[2])[:1]]
+    if not passing:  # as pins may have it: the nearest is exported, and called over the budget
+        last = [trial for trial, _ in sorted(measured(trials), key=lambda pair: budget.used(pair[1].loss))[:1]]
     listed = {trial.number: trial for trial in (*(t for t in chosen + safer if t not in floats), *last)}
     return [Candidate(f"trial {trial.number}", layout, trial.plan, trial.number) for trial in listed.values()]
 
@@ -93,8 +100,8 @@ def verify(
     budget: Budget | None,
     fp16: bool,
 ) -> Outcome:
-    """Picks the fastest that passes, among the candidates and those plain builds that are `eligible`. Without a
-    budget, any that runs passes."""
+    """Picks the fastest that passes, among the candidates and those plain builds that are `eligible`, or else the
+    one that comes nearest. Without a budget, any that runs passes."""
     task = judge.task
     precisions: list[Precision] = ["fp32", "fp16"] if fp16 else ["fp32"]
     plains = {p: Candidate(f"plain {p.upper()}", *judge.plain(p)) for p in precisions}
@@ -134,11 +141,16 @@ def verify(
                 if not result.error:
                     return Outcome(result, {p: check(c) for p, c in plains.items()}, rejected)
             rejected.append(result)
+        if budget and (scored := [result for result in rejected if result.losses and not result.error]):
+            nearest = min(scored, key=lambda result: max(budget.used(loss, margin=0) for loss in result.losses))
+            result = _examine(judge, nearest, engines[nearest.candidate.name])
+            rejected = [other for other in rejected if other is not nearest]
+            if not result.error:
+                return Outcome(result, {p: check(c) for p, c in plains.items()}, rejected)
+            rejected.append(result)
     if failure := next((result.error for result in rejected if result.error), None):
         raise BuildError(f"The plan failed on {judge.bench.info}: {failure}")
-    raise InputError(
-        "No measured plan with these pins is within the budget. Pin fewer layers, or raise the budget or search.trials."
-    )
+    raise InputError("No plan with these pins could be measured. Pin fewer layers, or raise search.trials.")
 
 
 def _score(judge: Judge, candidate: Candidate, engine: Built, latency: Latency, split: Split) -> Checked:

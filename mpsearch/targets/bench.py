@@ -16,7 +16,7 @@ from mpsearch.model.network import Feed
 from mpsearch.progress import QUIET, Progress
 from mpsearch.targets import jobs
 from mpsearch.targets.base import Blueprint
-from mpsearch.targets.process import Process
+from mpsearch.targets.process import CrashError, Process
 
 R = TypeVar("R")
 Recipe = Blueprint | bytes | Callable[[], Blueprint]  # a function spares holding one more copy of the weights
@@ -65,7 +65,15 @@ class Bench:
             raise
 
     def call(self, function: Callable[..., R], engines: Sequence["Built"], *arguments: Any, patience: float = 1) -> R:
-        """Builds any of the engines that the process lacks, as after a crash, and then calls the function there."""
+        """Calls the function in the process. If that dies, as when it is killed, a new one has a second try."""
+        try:
+            return self._call(function, engines, *arguments, patience=patience)
+        except CrashError as error:
+            self.progress.say(f"Trying again, since {error}")
+            return self._call(function, engines, *arguments, patience=patience)
+
+    def _call(self, function: Callable[..., R], engines: Sequence["Built"], *arguments: Any, patience: float) -> R:
+        """First builds any of the engines that the process lacks."""
         if not self._process.alive:
             self._start()
         with self._lock:
@@ -81,6 +89,7 @@ class Bench:
             except BuildError as error:
                 if "cuda" in str(error).lower():  # a CUDA fault spoils the context for all later work
                     self._process.close()
+                    raise CrashError(str(error)) from None
                 raise
 
     def build(self, blueprint: Recipe, label: str = "the model") -> "Built":

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import onnx
 
-from mpsearch.experiment import Calibration, ShapeRange
+from mpsearch.experiment import Calibration
 from mpsearch.model import weights
 from mpsearch.model.graph import MARK, activations, is_float
 from mpsearch.model.inputs import ModelInput
@@ -30,11 +30,14 @@ def make_blueprint(layout: Layout, plan: Mapping[str, Precision]) -> Blueprint:
         model.metadata_props.add(key=METADATA, value=json.dumps(asdict(settings)))
     # The all-FP32 plan is the answer when nothing else is accurate enough, so it has to be exact.
     tf32 = layout.rules.plain or set(plan.values()) != {"fp32"}
-    return Blueprint(model.SerializeToString(), shapes_of(layout.network.inputs), settings, tf32=tf32)
+    return replace(blueprint_of(model, layout.network.inputs, settings), tf32=tf32)
 
 
-def shapes_of(inputs: Sequence[ModelInput]) -> dict[str, ShapeRange]:
-    return {entry.name: entry.shape for entry in inputs}
+def blueprint_of(
+    model: onnx.ModelProto, inputs: Sequence[ModelInput], settings: LayerSettings | None = None
+) -> Blueprint:
+    values = {entry.name: entry.settings.values for entry in inputs if entry.settings.values}
+    return Blueprint(model.SerializeToString(), {entry.name: entry.shape for entry in inputs}, settings, values)
 
 
 def as_it_is(model: onnx.ModelProto, inputs: Sequence[ModelInput], dialect: Dialect) -> Blueprint:
@@ -46,7 +49,7 @@ def as_it_is(model: onnx.ModelProto, inputs: Sequence[ModelInput], dialect: Dial
         halved = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
         flags = [flag for flag, needed in (("fp16", halved), ("int8", quantized)) if needed]
         settings = LayerSettings(**stored or {"flags": flags})
-    return Blueprint(model.SerializeToString(), shapes_of(inputs), settings)
+    return blueprint_of(model, inputs, settings)
 
 
 def plain(network: Network, precision: Precision, dialect: Dialect) -> tuple[Layout, Plan]:

@@ -10,7 +10,7 @@ from mpsearch.data.metrics import AGAINST_FP32, MeanIoU, Metric
 from mpsearch.data.score import margins
 from mpsearch.errors import BuildError
 from mpsearch.experiment import Target
-from mpsearch.model.inputs import batch_size, batch_values
+from mpsearch.model.inputs import batch_size, batch_values, one_image
 from mpsearch.model.network import Feed
 from mpsearch.model.session import CORES, in_parallel
 from mpsearch.quantize.gates import GATES, confusion_name, truth_name
@@ -77,8 +77,8 @@ def score(number: int, metric: Metric, indices: Sequence[int], is_reference: boo
     def one_batch(batch: Sequence[int]) -> list[np.ndarray]:
         outputs = engine.run(samples.feed(batch))
 
-        def one_image(row: int) -> np.ndarray:
-            own = {name: v[row : row + 1] if size > 1 and v.shape[:1] == (size,) else v for name, v in outputs.items()}
+        def one_row(row: int) -> np.ndarray:
+            own = one_image(outputs, row, size)
             for name, values in own.items():
                 if values.dtype.kind == "f" and not np.isfinite(values).all():
                     raise BuildError(f"output '{name}' is NaN or infinite on {samples.names[batch[row]]}")
@@ -86,7 +86,7 @@ def score(number: int, metric: Metric, indices: Sequence[int], is_reference: boo
                 metric.remember(batch[row], own)
             return metric.tally(batch[row], own)
 
-        return [one_image(0)] if len(batch) == 1 else list(in_parallel(one_image, range(len(batch))))
+        return [one_row(0)] if len(batch) == 1 else list(in_parallel(one_row, range(len(batch))))
 
     lanes = max(1, min(engine.lanes, 2**24 // batch_values(samples.inputs)))
     return np.array([tally for tallies in in_parallel(one_batch, samples.batches(indices), lanes) for tally in tallies])

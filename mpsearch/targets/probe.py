@@ -168,4 +168,11 @@ def find_rules(bench: Bench, network: Network, precisions: Collection[Precision]
         if (form := next((form for form in _forms(bench, precision, kind) if works(precision, kind, form)), None))
     }
     fp16 = works("fp16", "conv", Form())
-    return Rules(unsigned, fp16, forms, default_options(unsigned=unsigned), bench.features.dialect)
+    return Rules(
+        unsigned,
+        fp16,
+        forms,
+        default_options(unsigned=unsigned),
+        bench.features.dialect,
+        frozenset(EIGHT_BIT) - set(precisions),
+    )

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -23,15 +24,27 @@ R = TypeVar("R")
 HARMLESS = re.compile("myelinCache.h|timing cache will not be used")
 
 
+class CrashError(BuildError):
+    """The child died or hung, which may be no fault of what it was asked."""
+
+
 class Process:
     def __init__(self, environment: Mapping[str, str] = {}) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the child
+        # Python would look in the working folder first, where any random.py may lie. It comes last, if at all.
+        paths = sorted(map(os.path.abspath, sys.path), key=lambda path: path == os.getcwd())
+        paths.append(str(Path(__file__).parents[2]))
         self._child = subprocess.Popen(
-            [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+            [
+                sys.executable,
+                "-c",
+                f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()",
+                *paths,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1", **environment},
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
             start_new_session=True,  # Ctrl-C is for the parent, which decides what happens next
         )
         self._replies: queue.Queue[Any] = queue.Queue()
@@ -52,10 +65,10 @@ class Process:
         except BaseException as error:
             self.close()  # it is still busy, and its answer would be taken for the next one
             if isinstance(error, queue.Empty):
-                raise BuildError(f"no answer within {timeout:g} s (target.build_timeout)") from None
+                raise CrashError(f"there was no answer within {timeout:g} s (target.build_timeout)") from None
             raise
         if reply is None:
-            raise BuildError(f"the runtime crashed with status {self._child.wait()}. {self._complaints(start)}".strip())
+            raise CrashError(f"the runtime crashed with status {self._child.wait()}. {self._complaints(start)}".strip())
         result, failure = pickle.loads(reply)
         if isinstance(failure, str):
             raise BuildError(self._complaints(start) or failure)

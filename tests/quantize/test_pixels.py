@@ -14,7 +14,7 @@ from mpsearch.quantize.write import write
 from mpsearch.search.sensitivity import eight_bit_sites
 from tests.support import CPU, GPU, everywhere, execute, laid_out, parse
 
-SIGNED = replace(GPU, forms={("int8", "conv"): Form()})
+SIGNED = replace(GPU, forms={("int8", "conv"): Form()}, options=frozenset())
 NORMALIZATIONS = [
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     (0.5, 0.5),

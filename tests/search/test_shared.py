@@ -5,6 +5,7 @@ import subprocess
 import uuid
 from pathlib import Path
 
+import onnx
 import pytest
 import sqlalchemy
 from optuna.trial import TrialState
@@ -78,3 +79,25 @@ def test_local_workers_share_the_trials(small, monkeypatch):
     monkeypatch.setattr(Judge, "measure", lambda judge, *more: benches.add(judge.bench) or measure(judge, *more))
     result = mpsearch.run(small(search={"sampler": "tpe", "trials": 8}), workers=2)
     assert (len(benches), len(result.trials)) == (2, 8)
+
+
+@pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
+def test_a_worker_outlives_being_given_up_and_a_trial_without_a_heartbeat(small, monkeypatch):
+    model = onnx.load("model.onnx")
+    next(node for node in model.graph.node if node.op_type == "Conv").name = long = "layer/" * 100
+    onnx.save(model, "model.onnx")
+    name, measure, calls = uuid.uuid4().hex, Judge.measure, []
+
+    def given_up(judge, *arguments):
+        if not calls:
+            other = Study(server_url(URL), name).optuna
+            other.tell(0, state=TrialState.FAIL)  # as another worker does after a silence
+            other.ask()  # and then dies at once
+        calls.append(1)
+        return measure(judge, *arguments)
+
+    monkeypatch.setattr(Judge, "measure", given_up)
+    monkeypatch.setattr("mpsearch.search.study.GRACE_SECONDS", 5)
+    result = mpsearch.run(small(storage=URL, study=name, search={"trials": 2}))
+    assert [trial.state for trial in result.study.trials] == [TrialState.FAIL] * 2 + [TrialState.COMPLETE] * 2
+    assert all(long in point.plan for point in result.front)
