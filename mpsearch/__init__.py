@@ -1,18 +1,19 @@
 """Finds the fastest mixed-precision form of an ONNX model within an accuracy budget."""
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 from mpsearch.errors import BuildError, InputError, MpsearchError
 
 if TYPE_CHECKING:
-    from mpsearch.api import build, run
-    from mpsearch.deploy import Model, load
-    from mpsearch.inspection import inspect
-    from mpsearch.plan import Plan
-    from mpsearch.result import Point, Result, open_run
+    from mpsearch.config.plan import Plan
+    from mpsearch.runs.api import build, run
+    from mpsearch.runs.deploy import Model, load
+    from mpsearch.runs.inspection import inspect
+    from mpsearch.runs.result import Point, Result, open_run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BuildError",
     "InputError",
@@ -28,13 +29,15 @@ __all__ = [
     "run",
 ]
 
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
 # Imported on first use, since ONNX and Optuna take a second to load.
 _HOMES = {
-    "api": ("build", "run"),
-    "deploy": ("Model", "load"),
-    "inspection": ("inspect",),
-    "plan": ("Plan",),
-    "result": ("Point", "Result", "open_run"),
+    "config.plan": ("Plan",),
+    "runs.api": ("build", "run"),
+    "runs.deploy": ("Model", "load"),
+    "runs.inspection": ("inspect",),
+    "runs.result": ("Point", "Result", "open_run"),
 }
 
 

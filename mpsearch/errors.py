@@ -26,4 +26,4 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def first_few(names: Sequence[str], count: int) -> str:
-    return ", ".join(names[:count]) + ", ..." * (len(names) > count)
+    return ", ".join([*names[:count], "..."] if len(names) > count else names)

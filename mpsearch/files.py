@@ -1,4 +1,4 @@
-"""Writing files whole, recognising them later, and locking with them."""
+"""The names of a run's files. Writing files whole, recognising them later, and locking with them."""
 
 import hashlib
 import json
@@ -14,6 +14,9 @@ from mpsearch.errors import InputError
 FORMAT_VERSION = 1
 CACHE = Path("calib")  # under the working directory
 OWN = ".mpsearch"  # in a run's folder: its lock and scratch files
+MODEL, ENGINE, PLAN, PREPARED, TABLE = "best.onnx", "best.engine", "plan.yaml", "prepared.onnx", "calibration.npz"
+EXPERIMENT, SUMMARY, REPORT, TRIALS = "experiment.yaml", "summary.json", "report.html", "trials.csv"
+STUDY, LOG, SCRIPT, RANGES, TIMINGS = "study.db", "run.log", "trtexec.sh", "calibration.cache", "timing.cache"
 
 
 def as_bytes(content: bytes | str) -> bytes:

@@ -1,20 +1,14 @@
 """Lines that say what a run is doing. Nothing animates, since nothing of ours may run during a timing."""
 
-from __future__ import annotations
-
+import logging
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from mpsearch.files import as_bytes
-from mpsearch.plan import describe
 
-if TYPE_CHECKING:
-    from mpsearch.search.budget import Budget
-    from mpsearch.search.trial import Trial
-
+logger = logging.getLogger(__name__)
 FIRST_NOTICE, NEXT_NOTICES = 2, 20  # seconds into a build
 
 
@@ -23,6 +17,7 @@ class Progress:
         self._shown, self._started = shown, time.monotonic()
 
     def say(self, text: str) -> None:
+        logger.info("%s", text)
         if self._shown:
             print(f"[{time.monotonic() - self._started:5.1f} s] {as_bytes(text).decode()}", flush=True)
 
@@ -48,14 +43,6 @@ class Progress:
             reminder.join()
             if (seconds := time.monotonic() - started) > FIRST_NOTICE:
                 self.say(outcome.format(label, seconds))
-
-    def trial(self, trial: Trial, budget: Budget) -> None:
-        result = f"failed: {trial.error}"
-        if found := trial.measurement:
-            verdict = "ok" if trial.passes(budget) else "over" if budget.used(found.loss, 0) > 1 else "too close"
-            verdict = f"over after {found.loss.images} images" if found.stopped_early else verdict
-            result = f"{found.latency.ms:8.3f} ms  loss {found.loss.value:7.4f}  {verdict}"
-        self.say(f"Trial {trial.number:<3} {describe(trial.plan.counts()):<26} {result}")
 
 
 QUIET = Progress(shown=False)

@@ -9,10 +9,12 @@ from hypothesis import settings
 
 import mpsearch
 from mpsearch.demo import write_demo
+from tests import scripted
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
+scripted.install()
 FIXTURES = Path(os.environ["MPSEARCH_FIXTURES"]).resolve() if os.environ.get("MPSEARCH_FIXTURES") else None
 
 

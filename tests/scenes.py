@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from mpsearch import yamlfile
-from mpsearch.experiment import Experiment
-from mpsearch.model.prepare import fp32_runner
-from mpsearch.model.source import load_source
-from mpsearch.task import load_task
+from mpsearch.config import yamlfile
+from mpsearch.config.experiment import Experiment
+from mpsearch.evaluate import bootstrap
+from mpsearch.evaluate.task import load_task
+from mpsearch.graph.prepare import fp32_runner
+from mpsearch.graph.source import load_source
 from tests.support import parse
 
 SIZE = 48
@@ -51,19 +52,19 @@ def task_of(model, data, **more):
     return load_task(experiment, load_source(model), Path(tempfile.mkdtemp(dir=".", prefix=".")))
 
 
-def tallies_of(task, change=lambda outputs: outputs):
+def records_of(task, change=lambda outputs: outputs):
     """Of FP32's answers on every image, after `change` has been made to them."""
-    run, tallies = fp32_runner(task.plain), []
+    run, records = fp32_runner(task.prepared), []
     for index in range(len(task.samples)):
         outputs = run(task.samples.feed([index]))
-        task.metric.remember(index, outputs)
-        tallies.append(task.metric.tally(index, change(outputs)))
-    return np.array(tallies)
+        task.metric.remember(outputs, task.metric.sample(index))
+        records.append(task.metric.measure(change(outputs), task.metric.sample(index)))
+    return records
 
 
 def loss_of(task, change):
-    return task.metric.loss(range(len(task.samples)), tallies_of(task, change))
+    return bootstrap.loss_of(task.metric, range(len(task.samples)), records_of(task), records_of(task, change))
 
 
 def check_reference(task):
-    task.check_reference(range(len(task.samples)), tallies_of(task))
+    task.metric.check(task.dataset, range(len(task.samples)), records_of(task))

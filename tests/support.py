@@ -4,6 +4,7 @@ import importlib.util
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,38 +13,41 @@ import onnxruntime as ort
 import pytest
 from PIL import Image
 
+from mpsearch.backends.onnxruntime.backend import CpuBackend
+from mpsearch.backends.tensorrt.backend import QdqBackend
+from mpsearch.backends.tensorrt.layer_api import LayerApiBackend
+from mpsearch.config.experiment import Calibration, Input
 from mpsearch.data.samples import spool
 from mpsearch.demo.scenes import MEAN, STD
-from mpsearch.experiment import Calibration, Input
-from mpsearch.model.inputs import resolve_inputs
-from mpsearch.model.prepare import prepare, run_fp32
-from mpsearch.model.rewrite import rewrite
+from mpsearch.evaluate.probe import KINDS
+from mpsearch.graph.inputs import resolve_inputs
+from mpsearch.graph.prepare import prepare, run_fp32
+from mpsearch.graph.rewrite import rewrite
 from mpsearch.quantize.calibrate import calibrate
+from mpsearch.quantize.capabilities import Capabilities, QuantizerConfig, Scheme
+from mpsearch.quantize.context import QuantizationContext
 from mpsearch.quantize.equalize import equalize
-from mpsearch.quantize.placement import Layout
-from mpsearch.quantize.rules import Dialect, Form, Rules, default_options
 from mpsearch.quantize.scales import Scales
-from mpsearch.targets.probe import KINDS
 
 ROOT = Path(__file__).parent.parent
-MPSEARCH = [sys.executable, "-m", "mpsearch"]
+MPSEARCH = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; from tests.scripted import main; main()"]
 CAMVID = {"shape": [1, 3, 352, 480], "mean": list(MEAN), "std": list(STD)}
-CPU = Rules(True, False, {("int8", k): Form() for k in KINDS if k != "transposed conv"}, default_options(unsigned=True))
-GPU = Rules(
-    False,
+
+
+def able(backend, fp16, configs):
+    return Capabilities(backend, fp16, configs, backend.default_options)
+
+
+CPU = able(CpuBackend(), False, {("int8", k): QuantizerConfig() for k in KINDS if k != "transposed conv"})
+GPU = able(
+    QdqBackend(Scheme()),
     True,
-    {(p, k): Form("fp16" if "conv" in k else "fp32") for k in KINDS for p in ("int8", "fp8")},
-    default_options(unsigned=False),
+    {(p, k): QuantizerConfig("fp16" if "conv" in k else "fp32") for k in KINDS for p in ("int8", "fp8")},
 )
+OLD_PARSER = Scheme(weakly_typed=True, opset=17, missing=frozenset({"HardSwish", "LayerNormalization"}))
 WEAK, BY_LAYERS = (
-    Rules(
-        False,
-        True,
-        {("int8", k): Form("fp16") for k in KINDS},
-        GPU.options,
-        Dialect(way, 17, frozenset({"HardSwish", "LayerNormalization"})),
-    )
-    for way in ("flags", "layers")
+    able(backend, True, {("int8", k): QuantizerConfig("fp16") for k in KINDS})
+    for backend in (QdqBackend(OLD_PARSER), LayerApiBackend(replace(OLD_PARSER, exact_pixels=False)))
 )
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
 
@@ -76,9 +80,9 @@ def execute(model, feed, *, optimize=True):
     return ort.InferenceSession(content, options).run(None, feed)
 
 
-def laid_out(model, rules, items=None, inputs=(), settings=None, held=()):
+def laid_out(model, capabilities, items=None, inputs=(), settings=None, held=()):
     """The model prepared, rewritten and calibrated, and its first batch."""
-    settings = settings or Calibration()
+    settings, scheme = settings or Calibration(), capabilities.policy.scheme
     resolved = resolve_inputs(model, [Input.model_validate(entry) for entry in inputs])
     if items is None:
         random = np.random.default_rng(1)
@@ -88,18 +92,26 @@ def laid_out(model, rules, items=None, inputs=(), settings=None, held=()):
         feed = samples.feed(samples.batches(range(len(samples)))[0])
         plain, known = prepare(model, resolved, feed)
         network = rewrite(plain, held, feed, run_fp32(plain, feed))
-        table = calibrate(network, samples, range(len(samples)), settings, known, paired=rules.unsigned)
-    scales = Scales(equalize(network, table.gains), table, settings, unsigned=rules.unsigned)
-    return Layout(scales, rules, held), feed
+        table = calibrate(network, samples, range(len(samples)), settings, known, paired=scheme.bounded_pairs)
+    scales = Scales(equalize(network, table.gains), table, settings, scheme)
+    return QuantizationContext(scales, capabilities, held), feed
 
 
-def everywhere(layout, precision):
-    return {name: "fp32" if layout.obstacle(name, precision) else precision for name in layout.network.layers}
+def write(context, plan):
+    return context.capabilities.policy.write(context, plan)
 
 
-def random_plan(layout, seed, precisions=("fp32", "fp16", "int8", "int8")):
+def spec_of(context, plan):
+    return context.capabilities.policy.lower(context, plan)
+
+
+def everywhere(context, precision):
+    return {name: "fp32" if context.obstacle(name, precision) else precision for name in context.network.layers}
+
+
+def random_plan(context, seed, precisions=("fp32", "fp16", "int8", "int8")):
     random = np.random.default_rng(seed)
-    options = {name: [p for p in precisions if not layout.obstacle(name, p)] for name in layout.network.layers}
+    options = {name: [p for p in precisions if not context.obstacle(name, p)] for name in context.network.layers}
     return {name: str(random.choice(possible or ["fp32"])) for name, possible in options.items()}
 
 

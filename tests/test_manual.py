@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mpsearch import yamlfile
-from mpsearch.experiment import Experiment
-from mpsearch.targets.choose import installed
+from mpsearch.config import yamlfile
+from mpsearch.config.experiment import Experiment
+from mpsearch.evaluate.choose import installed
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,4 +52,6 @@ def test_notebooks_run_and_are_stored_bare(path, after_the_demo):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, 4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
+    scripted = f"import sys; sys.path.append({str(ROOT)!r}); import tests.scripted; tests.scripted.install()"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(scripted))
     nbclient.NotebookClient(notebook, timeout=300).execute()

@@ -14,32 +14,36 @@ import others
 import referee
 from compare import make_peer
 
-from mpsearch import yamlfile
+from mpsearch.backends.backend import Backend
+from mpsearch.backends.onnxruntime.backend import CpuBackend
+from mpsearch.backends.tensorrt.backend import QdqBackend
+from mpsearch.config import yamlfile
+from mpsearch.config.experiment import Calibration, Experiment
 from mpsearch.data.split import Split
-from mpsearch.experiment import Calibration, Experiment
+from mpsearch.evaluate.probe import KINDS
+from mpsearch.evaluate.task import Task, load_task
 from mpsearch.files import device_lock
-from mpsearch.model.network import Network
-from mpsearch.model.rewrite import rewrite
-from mpsearch.model.source import load_source
+from mpsearch.graph.network import Network
+from mpsearch.graph.rewrite import rewrite
+from mpsearch.graph.source import load_source
 from mpsearch.quantize.calibrate import calibrate
+from mpsearch.quantize.capabilities import Capabilities, QuantizerConfig, Scheme
+from mpsearch.quantize.context import QuantizationContext
 from mpsearch.quantize.equalize import equalize
-from mpsearch.quantize.placement import Layout
-from mpsearch.quantize.rules import Form, Rules, default_options, options_for
 from mpsearch.quantize.scales import Scales
-from mpsearch.quantize.table import Table
-from mpsearch.quantize.write import write
-from mpsearch.targets.probe import KINDS
-from mpsearch.task import Task, load_task
+from mpsearch.quantize.table import CalibrationTable
 
 T = TypeVar("T")
 CPU, TENSORRT = (
-    Rules(u, False, {("int8", k): Form() for k in KINDS}, default_options(unsigned=u)) for u in (True, False)
+    Capabilities(backend, False, {("int8", k): QuantizerConfig() for k in KINDS}, backend.default_options)
+    for backend in (CpuBackend(), QdqBackend(Scheme()))
 )
 
 
-def all_int8(network: Network, table: Table, rules: Rules, method: str = "error") -> bytes:
-    scales = Scales(equalize(network, table.gains), table, Calibration(method=method), unsigned=rules.unsigned)
-    return write(Layout(scales, rules), dict.fromkeys(network.layers, "int8")).SerializeToString()
+def all_int8(network: Network, table: CalibrationTable, capabilities: Capabilities, method: str = "error") -> bytes:
+    backend = capabilities.policy
+    scales = Scales(equalize(network, table.gains), table, Calibration(method=method), backend.scheme)
+    return backend.lower(QuantizationContext(scales, capabilities), dict.fromkeys(network.layers, "int8")).model
 
 
 def task_of(settings: dict[str, Any], scratch: Path) -> Task:
@@ -47,30 +51,30 @@ def task_of(settings: dict[str, Any], scratch: Path) -> Task:
     return load_task(experiment, load_source(experiment.model), scratch)
 
 
-def table_of(task: Task, network: Network, *, paired: bool = True, **settings: bool) -> Table:
+def table_of(task: Task, network: Network, *, paired: bool = True, **settings: bool) -> CalibrationTable:
     samples, indices = task.calibration_set(Split(list(range(len(task.samples))), []))
     return calibrate(network, samples, indices, Calibration(**settings), task.known, paired=paired)
 
 
-def turned_over(make: Callable[[frozenset[str]], T], *, unsigned: bool) -> tuple[T, dict[str, T]]:
+def turned_over(make: Callable[[frozenset[str]], T], backend: Backend) -> tuple[T, dict[str, T]]:
     """What `make` gives for the default options, and for each option turned over that changes it."""
-    usual = default_options(unsigned=unsigned)
+    usual = backend.default_options
     default, changed = make(usual), {}
-    for option in options_for(unsigned=unsigned):
+    for option in backend.options:
         if (other := make(usual ^ {option})) != default:
             changed[f"{'no' if option in usual else 'with'} {option}"] = other
     return default, changed
 
 
-def latencies(task: Task, network: Network, table: Table) -> dict[str, float]:
-    full, changed = turned_over(lambda chosen: all_int8(network, table, replace(CPU, options=chosen)), unsigned=True)
-    unrewritten = all_int8(task.plain, table_of(task, task.plain, correct_weights=False), CPU)
+def latencies(task: Task, network: Network, table: CalibrationTable) -> dict[str, float]:
+    full, changed = turned_over(lambda chosen: all_int8(network, table, replace(CPU, options=chosen)), CPU.policy)
+    unrewritten = all_int8(task.prepared, table_of(task, task.prepared, correct_weights=False), CPU)
     models = {"everything": full, "no rewrites": unrewritten} | changed
     with device_lock("cpu"):
         return referee.latencies(models, rounds=15, feed=task.feed)
 
 
-def losses(name: str, task: Task, network: Network, table: Table) -> dict[str, float]:
+def losses(name: str, task: Task, network: Network, table: CalibrationTable) -> dict[str, float]:
     models = {
         "everything": all_int8(network, table, CPU),
         "no equalizing": all_int8(network, table_of(task, network, equalize=False), CPU),
@@ -93,7 +97,7 @@ def main() -> None:
     for name, settings in experiments.items():
         with tempfile.TemporaryDirectory() as scratch:
             task = task_of(settings, Path(scratch))
-            network = rewrite(task.plain, (), task.feed, task.fp32)
+            network = rewrite(task.prepared, (), task.feed, task.dataset.fp32)
             table = table_of(task, network)
             results[name] = {"ms": latencies(task, network, table)}
             if name in (*referee.MODELS, "dinov2"):

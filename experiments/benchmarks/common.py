@@ -17,8 +17,8 @@ import onnxruntime
 import referee
 
 from mpsearch import __version__
-from mpsearch.model.session import CORES
-from mpsearch.targets.processor import processor_name
+from mpsearch.backends.onnxruntime.processor import processor_name
+from mpsearch.graph.session import CORES
 
 PUBLISHED = Path(__file__).parents[2] / "results" / "benchmarks"
 MPSEARCH = (sys.executable, "-m", "mpsearch")

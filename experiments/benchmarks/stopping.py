@@ -6,7 +6,7 @@ from unittest import mock
 import common
 
 import mpsearch
-from mpsearch.search import judge
+from mpsearch.evaluate import evaluator
 
 # TPE's first plans are random, so one seed gives both runs the same ones.
 SEARCHES = {"guided": {}, "tpe, 10 trials": {"sampler": "tpe", "trials": 10}}
@@ -15,8 +15,8 @@ SEARCHES = {"guided": {}, "tpe, 10 trials": {"sampler": "tpe", "trials": 10}}
 def main() -> None:
     results = {}
     for name, search in SEARCHES.items():
-        for label, checkpoints in (("with", judge.CHECKPOINTS), ("without", ())):
-            with tempfile.TemporaryDirectory() as folder, mock.patch.object(judge, "CHECKPOINTS", checkpoints):
+        for label, checkpoints in (("with", evaluator.CHECKPOINTS), ("without", ())):
+            with tempfile.TemporaryDirectory() as folder, mock.patch.object(evaluator, "CHECKPOINTS", checkpoints):
                 experiment = common.camvid("lraspp", masks=False, search=search, output=folder)
                 trials = mpsearch.run(progress=False, **experiment).summary["trials"]
             results[f"{name}, {label}"] = {

@@ -17,7 +17,7 @@ import OpenImageIO as oiio
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mpsearch.errors import InputError
-from mpsearch.model.inputs import MAX_ELEMENTS
+from mpsearch.graph.inputs import MAX_ELEMENTS
 
 MAX_PIXELS = 80_000_000
 INDEXED = ("P", "PA", "1")  # Pillow's modes

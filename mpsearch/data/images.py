@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from mpsearch.data.decoder import Picture
 from mpsearch.data.items import unpack
 from mpsearch.errors import InputError
-from mpsearch.model.inputs import ModelInput, batch_size
+from mpsearch.graph.inputs import ModelInput, batch_size
 
 PADDING_GREY = 114
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mpsearch.data.score import MIN_CLASS_PIXELS
-from mpsearch.model.inputs import ModelInput
+from mpsearch.data.iou import MIN_CLASS_PIXELS
+from mpsearch.graph.inputs import ModelInput
 
 MAX_CELLS, MIN_CELLS = 24, 4  # along each side of a thumbnail
 CELL_PIXELS = 12  # along each side of a cell, at least, so that noise and JPEG's artefacts average out

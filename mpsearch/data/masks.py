@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mpsearch.config.experiment import INSIST, Data
 from mpsearch.data.decoder import Picture
 from mpsearch.data.images import Frame, fit
 from mpsearch.data.items import unpack
 from mpsearch.data.outputs import MaskOutput
 from mpsearch.errors import InputError
-from mpsearch.experiment import INSIST, Data
 
 PADDING = 65535  # the bars of a letterbox, and negative labels
 MAX_DISTORTION = 0.03  # of the aspect ratio

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from mpsearch.data import score
+from mpsearch.config.experiment import OutputKind
+from mpsearch.data import iou
 from mpsearch.data.outputs import THRESHOLDS, MaskOutput, decoding, holds_labels, mask_output
 from mpsearch.errors import InputError
-from mpsearch.experiment import OutputKind
-from mpsearch.model.inputs import batch_size, one_image
-from mpsearch.model.network import Feed, Network
+from mpsearch.graph.inputs import batch_size, one_image
+from mpsearch.graph.network import Feed, Network
 
 MAX_ODD_PIXELS = 0.02  # the share at which classes that exclude each other may seem not to
 SAME_ANSWER = 0.6  # agreement beyond chance above which two outputs are two heads for one task
@@ -77,4 +77,4 @@ def _repeats(other: MaskOutput, main: MaskOutput, values: Feed, masked: Collecti
     if AUXILIARY.search(main.name):
         return False
     labels = [output.labels(values[output.name]) for output in (main, other)]
-    return score.kappa(score.count_resized(labels[0], labels[1], main.levels)) > SAME_ANSWER
+    return iou.kappa(iou.count_resized(labels[0], labels[1], main.levels)) > SAME_ANSWER

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from mpsearch.data import score
+from mpsearch.data import iou
 from mpsearch.errors import InputError
-from mpsearch.model.graph import producer
-from mpsearch.model.inputs import batch_size
-from mpsearch.model.network import Network
+from mpsearch.graph.editor import producer
+from mpsearch.graph.inputs import batch_size
+from mpsearch.graph.network import Network
 
 # What may lie between a model's class scores and its output.
 DECODING = frozenset(
@@ -65,7 +65,7 @@ class MaskOutput:
         return (self.channels - 1 - ((planes == planes.max(0)) * countdown).max(0)).astype(dtype)
 
     def count(self, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-        return score.count_planes(truth, predicted) if self.multilabel else score.count(truth, predicted, self.classes)
+        return iou.count_planes(truth, predicted) if self.multilabel else iou.count(truth, predicted, self.classes)
 
     def sized_as(self, values: np.ndarray) -> "MaskOutput":
         """This output at another input size, where it gave these values."""

@@ -16,8 +16,8 @@ from mpsearch.data.items import snapshots, unpack
 from mpsearch.data.likeness import thumbnail
 from mpsearch.errors import InputError
 from mpsearch.files import digest
-from mpsearch.model.inputs import ModelInput, Shape, batch_size, resample
-from mpsearch.model.session import in_parallel
+from mpsearch.graph.inputs import ModelInput, Shape, batch_size, resample
+from mpsearch.graph.session import in_parallel
 
 
 @dataclass(frozen=True)

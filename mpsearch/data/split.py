@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from mpsearch.data.iou import MIN_CLASS_PIXELS
 from mpsearch.data.likeness import Gallery
-from mpsearch.data.score import MIN_CLASS_PIXELS
 from mpsearch.errors import InputError
 
 MIN_IMAGES = 6

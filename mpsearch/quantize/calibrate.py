@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from mpsearch.config.experiment import Calibration
 from mpsearch.data.samples import Samples
 from mpsearch.data.split import spread
-from mpsearch.experiment import Calibration
 from mpsearch.files import CACHE, FORMAT_VERSION, device_lock, digest, write_whole
-from mpsearch.model import weights
-from mpsearch.model.network import Network
-from mpsearch.model.prequantized import KnownScales
+from mpsearch.graph import weights
+from mpsearch.graph.network import Network
+from mpsearch.graph.prequantized import KnownScales
 from mpsearch.quantize import rounding, statistics
 from mpsearch.quantize.equalize import candidates, choose_gains, choose_token_gains, equalize, token_candidates
 from mpsearch.quantize.pixels import Pixels, may_read_pixels
-from mpsearch.quantize.table import UNSTRETCHED, Table
+from mpsearch.quantize.table import UNSTRETCHED, CalibrationTable
 
 PEAK_IMAGES = 32  # gains need only rough ranges
 
@@ -42,7 +42,7 @@ def cached_table(
         with device_lock("cpu"):
             write_whole(path, calibrate(network, samples, indices, settings, known, paired=paired).serialize())
     content = path.read_bytes()
-    Table.parse(content, path)
+    CalibrationTable.parse(content, path)
     return content
 
 
@@ -54,9 +54,9 @@ def calibrate(
     known: KnownScales,
     *,
     paired: bool = False,
-) -> Table:
+) -> CalibrationTable:
     """With `paired`, weights keep to the bound on pairs that x86 processors without VNNI need."""
-    table = Table()
+    table = CalibrationTable()
     free = not (known.ranges or known.weights)  # the user's scales are for the tensors as they are
     if settings.equalize and free:
         maps, tokens = candidates(network), token_candidates(network)
@@ -84,7 +84,7 @@ def calibrate(
 
 
 def _round(
-    table: Table,
+    table: CalibrationTable,
     key: str,
     node: gs.Node,
     moments: statistics.Moments,

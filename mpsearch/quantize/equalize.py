@@ -13,14 +13,14 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
-from mpsearch.model import weights
-from mpsearch.model.graph import activations, constant, producer
-from mpsearch.model.network import Network
+from mpsearch.graph import weights
+from mpsearch.graph.editor import activations, constant, producer
+from mpsearch.graph.network import Network
+from mpsearch.quantize.scales import FP16_MAX
 
 STRENGTH = 0.75  # below 1, since a channel's range on a few images is only an estimate
 TOKEN_STRENGTH = 0.5  # as in SmoothQuant (Xiao et al., 2023): the weights take on half of the unevenness
 MAX_GAIN = 32
-FP16_MAX = 65504
 # f(gain * x) == gain * f(x), channel by channel.
 HOMOGENEOUS = frozenset({"Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"})
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from mpsearch.model import weights
-from mpsearch.model.graph import Editor, ints
+from mpsearch.graph import weights
+from mpsearch.graph.editor import Editor, ints
 
 MAX_CHANNELS = 4
 MIN_LEVELS = 16  # fewer could be evenly spaced by chance

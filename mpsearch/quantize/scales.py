@@ -8,17 +8,17 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from mpsearch.experiment import Calibration
-from mpsearch.model import weights
-from mpsearch.model.graph import activations, producer
-from mpsearch.model.network import Network
-from mpsearch.plan import Precision
+from mpsearch.config.experiment import Calibration
+from mpsearch.config.plan import Precision
+from mpsearch.graph import weights
+from mpsearch.graph.editor import activations, producer
+from mpsearch.graph.network import Network
 from mpsearch.quantize import rounding
+from mpsearch.quantize.capabilities import QuantizerConfig, Scheme
 from mpsearch.quantize.histogram import Range
-from mpsearch.quantize.rules import Form
-from mpsearch.quantize.table import Table
+from mpsearch.quantize.table import CalibrationTable
 
-FP8_MAX = 448
+FP8_MAX, FP16_MAX = 448, 65504
 SMALLEST_FP16 = 2**-14  # that kernels do not flush to zero
 # These move values without changing them, so their output keeps the scale of their input.
 MOVES = frozenset(
@@ -34,7 +34,7 @@ def moves_values(node: gs.Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """value = (level - zero) * scale"""
 
     scale: float
@@ -55,20 +55,21 @@ class RoundedWeights:
 
 
 class Scales:
-    def __init__(self, network: Network, table: Table, settings: Calibration, *, unsigned: bool) -> None:
-        self.network, self.table, self.settings, self.unsigned = network, table, settings, unsigned
+    def __init__(self, network: Network, table: CalibrationTable, settings: Calibration, scheme: Scheme) -> None:
+        self.network, self.table, self.settings, self.scheme = network, table, settings, scheme
         self._tensors = network.graph.tensors()
         self._ranges: dict[str, Range] = {}
-        self._rounded: dict[tuple[str, Precision, Form], RoundedWeights] = {}
+        self._rounded: dict[tuple[str, Precision, QuantizerConfig], RoundedWeights] = {}
 
     @cached_property
     def rounding_pixels(self) -> "Scales":
-        return Scales(self.network, self.table.rounding_pixels(), self.settings, unsigned=self.unsigned)
+        return Scales(self.network, self.table.rounding_pixels(), self.settings, self.scheme)
 
     def _known(self, name: str) -> Range | None:
         low, high = self.table.known_ranges.get(name, (0, 0))
-        symmetric = abs(low + high) <= (high - low) / 250
-        return (low, high) if high > low and self.unsigned else (-high, high) if high > low and symmetric else None
+        if high <= low or (self.scheme.symmetric and abs(low + high) > (high - low) / 250):
+            return None
+        return (-high if self.scheme.symmetric else low), high
 
     def root(self, name: str) -> str:
         """The tensor where these values were computed."""
@@ -85,7 +86,7 @@ class Scales:
 
         def span(name: str) -> float:
             low, high = self.table.extremes[name]
-            return max(high, 0) - min(low, 0) if self.unsigned else max(-low, high)
+            return max(-low, high) if self.scheme.symmetric else max(high, 0) - min(low, 0)
 
         for node in reversed(self.network.graph.nodes):
             whole = node.outputs[0].name
@@ -119,56 +120,57 @@ class Scales:
         if owner not in self._ranges:
             self._ranges[owner] = self._known(owner) or self.table.histogram(owner).choose(
                 self.settings.method,
-                symmetric=not self.unsigned,
+                symmetric=self.scheme.symmetric,
                 percentile=self.settings.percentile,
                 within=self._saturation(owner) or (-np.inf, np.inf),
             )
         return self._ranges[owner]
 
-    def grid(self, name: str, precision: Precision = "int8", float_type: Precision = "fp32") -> Grid:
+    def params(self, name: str, precision: Precision = "int8", float_type: Precision = "fp32") -> QuantParams:
         low, high = self.span(name)
         if precision == "fp8":  # its levels are spaced by magnitude, so clipping gains nothing
-            grid = Grid(
+            params = QuantParams(
                 max(float(np.abs(self.table.extremes[self.root(name)]).max()), 1e-20) / FP8_MAX, 0, -FP8_MAX, FP8_MAX
             )
-        elif not self.unsigned:
-            grid = Grid(high / 127, 0, -128, 127)
+        elif self.scheme.symmetric:
+            params = QuantParams(high / 127, 0, -128, 127)
         elif self._saturation(self.root(name)) == SATURATES["HardSwish"] and high < 700:
             zero = int(255 * 3 / (high + 3))  # level 0 is exactly -3, which the 8-bit HardSwish relies on
-            grid = Grid(3 / zero, zero, 0, 255)
+            params = QuantParams(3 / zero, zero, 0, 255)
         else:
-            grid = Grid((high - low) / 255, round(255 * -low / (high - low)), 0, 255)
-        scale = np.float16(max(grid.scale, SMALLEST_FP16)) if float_type == "fp16" else np.float32(grid.scale)
-        return Grid(float(scale), grid.zero, grid.low, grid.high)
+            params = QuantParams((high - low) / 255, round(255 * -low / (high - low)), 0, 255)
+        scale = np.float16(max(params.scale, SMALLEST_FP16)) if float_type == "fp16" else np.float32(params.scale)
+        return QuantParams(float(scale), params.zero, params.low, params.high)
 
-    def read_grid(
+    def read_params(
         self, node: gs.Node, port: int, precision: Precision = "int8", float_type: Precision = "fp32"
-    ) -> Grid:
+    ) -> QuantParams:
         if not (pixels := self.table.pixels(node.name)):
-            return self.grid(node.inputs[port].name, precision, float_type)
-        return Grid(pixels.scale, 128, 0, 255) if self.unsigned else Grid(pixels.scale, 0, -128, 127)
+            return self.params(node.inputs[port].name, precision, float_type)
+        return QuantParams(pixels.scale, *((0, -128, 127) if self.scheme.symmetric else (128, 0, 255)))
 
     def tensor_noise(self, name: str) -> float:
         return self.table.histogram(name).noise(self.span(name), self._saturation(name) or (-np.inf, np.inf))
 
-    def weights(self, node: gs.Node, precision: Precision, form: Form) -> RoundedWeights:
-        if (key := (node.name, precision, form)) not in self._rounded:
-            self._rounded[key] = self._round(node, precision, form)
+    def weights(self, node: gs.Node, precision: Precision, config: QuantizerConfig) -> RoundedWeights:
+        if (key := (node.name, precision, config)) not in self._rounded:
+            self._rounded[key] = self._round(node, precision, config)
         return self._rounded[key]
 
-    def _round(self, node: gs.Node, precision: Precision, form: Form) -> RoundedWeights:
+    def _round(self, node: gs.Node, precision: Precision, config: QuantizerConfig) -> RoundedWeights:
         matrix, bias = weights.matrix(node), weights.bias(node)
         if pixels := self.table.pixels(node.name):
             matrix = matrix * pixels.stretch[:, None]
         levels, scales = self.table.weight_levels[node.name], self.table.weight_scales[node.name]
         top = FP8_MAX if precision == "fp8" else rounding.TOP
-        fits = precision == "int8" and not (self.unsigned and rounding.saturates(levels))  # not so from another target
-        wanted = scales if fits else rounding.weight_scales(matrix, top, paired=self.unsigned)
-        wanted = wanted if form.per_channel else np.full_like(wanted, wanted.max())
-        if form.float_type == "fp16":
+        paired = self.scheme.bounded_pairs
+        fits = precision == "int8" and not (paired and rounding.saturates(levels))  # not so from another target
+        wanted = scales if fits else rounding.weight_scales(matrix, top, paired=paired)
+        wanted = wanted if config.per_channel else np.full_like(wanted, wanted.max())
+        if config.float_type == "fp16":
             wanted = np.maximum(wanted, SMALLEST_FP16).astype(np.float16).astype(np.float32)
-        if self.unsigned:  # the bias has to fit in 32 bits
-            wanted = np.maximum(wanted, np.abs(bias) / (self.read_grid(node, 0).scale * 2**30)).astype(np.float32)
+        if self.scheme.bias == "int32":  # and so has to fit
+            wanted = np.maximum(wanted, np.abs(bias) / (self.read_params(node, 0).scale * 2**30)).astype(np.float32)
         steps = rounding.in_steps(matrix, wanted).clip(-top, top)
         if precision == "fp8":
             levels = steps.astype(ml_dtypes.float8_e4m3fn)

@@ -12,11 +12,11 @@ import onnx_graphsurgeon as gs
 from threadpoolctl import threadpool_limits
 
 from mpsearch.data.samples import Samples
-from mpsearch.model import weights
-from mpsearch.model.graph import Editor, export, ints, is_float, producer
-from mpsearch.model.inputs import batch_size, batch_values
-from mpsearch.model.network import Network, annotate
-from mpsearch.model.session import in_parallel, session, share_cores
+from mpsearch.graph import weights
+from mpsearch.graph.editor import Editor, export, ints, is_float, producer
+from mpsearch.graph.inputs import batch_size, batch_values
+from mpsearch.graph.network import Network, annotate
+from mpsearch.graph.session import in_parallel, session, share_cores
 from mpsearch.quantize.histogram import bin_counts
 from mpsearch.quantize.pixels import may_read_pixels
 

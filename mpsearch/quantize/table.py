@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,11 +13,16 @@ from mpsearch.quantize.histogram import Histogram
 from mpsearch.quantize.pixels import Pixels
 
 Arrays = dict[str, np.ndarray]
+# The parts of a stored table. Renaming a field must not rename these.
+STORED = (
+    *("gains", "extremes", "histograms", "known_ranges", "input_means", "pixel_grids"),
+    *("weight_levels", "weight_scales", "weight_noise"),
+)
 UNSTRETCHED = "~unstretched"  # after a layer's name: its entries for a picture that is rounded like any tensor
 
 
 @dataclass(frozen=True)
-class Table:
+class CalibrationTable:
     """`gains` applies to the model as prepared, and everything else to the model that they equalize."""
 
     gains: Arrays = field(default_factory=dict)  # by tensor: a factor for each channel
@@ -38,7 +43,7 @@ class Table:
         """Such a layer's weight levels and input means are those of the stretched picture."""
         return Pixels(*self.pixel_grids[layer]) if layer in self.pixel_grids else None
 
-    def rounding_pixels(self) -> "Table":
+    def rounding_pixels(self) -> "CalibrationTable":
         """The table for a model that does not restore its pictures."""
         layers = {name for name in self.pixel_grids if name + UNSTRETCHED in self.weight_levels}
         swapped = {
@@ -55,21 +60,21 @@ class Table:
 
     def serialize(self) -> bytes:
         arrays = {"format_version": np.array(FORMAT_VERSION)}
-        for part in fields(self):
-            entries = getattr(self, part.name)
-            arrays[part.name] = np.array(list(entries), str)
-            arrays |= {f"{part.name}.{number}": values for number, values in enumerate(entries.values())}
+        for key in STORED:
+            entries = getattr(self, key)
+            arrays[key] = np.array(list(entries), str)
+            arrays |= {f"{key}.{number}": values for number, values in enumerate(entries.values())}
         buffer = io.BytesIO()
         np.savez(buffer, allow_pickle=False, **arrays)
         return buffer.getvalue()
 
     @classmethod
-    def parse(cls, content: bytes, where: object) -> "Table":
+    def parse(cls, content: bytes, where: object) -> "CalibrationTable":
         try:
             with np.load(io.BytesIO(content)) as arrays:
                 check_format(arrays["format_version"], where)
-                names = {part.name: arrays[part.name].tolist() for part in fields(cls)}
-                return cls(**{p: {name: arrays[f"{p}.{n}"] for n, name in enumerate(names[p])} for p in names})
+                names = {key: arrays[key].tolist() for key in STORED}
+                return cls(**{k: {name: arrays[f"{k}.{n}"] for n, name in enumerate(names[k])} for k in STORED})
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise InputError(
                 f"{where} is damaged or not a calibration table. Delete it, and run the search again."

@@ -5,52 +5,41 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
-from mpsearch import __version__
-from mpsearch.data import score
-from mpsearch.data.metrics import AGAINST_FP32, FP32_AGAINST_MASKS, MeanIoU, parts
-from mpsearch.data.outputs import UNKNOWN_CLASSES
-from mpsearch.data.score import Loss
-from mpsearch.data.split import Split, blocks
-from mpsearch.files import FORMAT_VERSION
-from mpsearch.model.inputs import Shape
-from mpsearch.plan import Plan, Precision
+from mpsearch.config.plan import Plan, Precision
+from mpsearch.data.split import Split
+from mpsearch.evaluate.attribution import attribute
+from mpsearch.evaluate.bootstrap import resamples
+from mpsearch.evaluate.budget import Budget, Loss
+from mpsearch.evaluate.task import Task
+from mpsearch.evaluate.worker import DeviceWorker, Latency
 from mpsearch.report import explain, pictures
-from mpsearch.report.summary import Summary
-from mpsearch.search.budget import Budget
-from mpsearch.search.predict import Structure
+from mpsearch.report.summary import Summary, Weights
+from mpsearch.search.predict import CostGraph
+from mpsearch.search.states import Stop
 from mpsearch.search.trial import Trial, front
 from mpsearch.search.verify import Checked, Outcome
-from mpsearch.targets.attribution import attribute
-from mpsearch.targets.base import RuntimeInfo
-from mpsearch.targets.bench import Latency
-from mpsearch.task import Task
 
 
 @dataclass(frozen=True)
 class Searched:
     trials: Sequence[Trial] = ()
-    structure: Structure | None = None  # if the search got as far as measuring sensitivities
-    anchor_ms: float = 0.0
+    cost_graph: CostGraph | None = None  # if the search got as far as measuring sensitivities
+    baseline_ms: float = 0.0
     pins: Mapping[str, Precision] = field(default_factory=dict)
-    stopped: str | None = None
+    stopped: Stop | None = None
     request: str | None = None  # a digest of what was asked, if there is nothing left to do for it
 
 
 @dataclass(frozen=True)
-class Record:
+class Evidence:
     """What a search or a build found. A build has searched nothing, and one that could not be run has no task."""
 
     model: str
     model_sha256: str
-    runtime: RuntimeInfo
-    why_target: str
     outcome: Outcome
-    started: float
-    task: Task | None = None
-    split: Split | None = None
-    budget: Budget | None = None
+    task: Task | None
+    split: Split
+    budget: Budget | None
     searched: Searched = field(default_factory=Searched)
     unchecked: str | None = None  # why accuracy was not measured
     notes: Sequence[str] = ()
@@ -73,32 +62,28 @@ def _figures(latency: Latency | None, loss: Loss | None, scale: float = 1.0) -> 
     }
 
 
-def _accuracy(loss: Loss) -> dict[str, Any]:
-    return {key: value for key, value in _figures(None, loss).items() if "latency" not in key}
-
-
 def _checked(result: Checked) -> dict[str, Any]:
     return {
         "name": result.candidate.name,
         **_figures(result.latency, result.loss),
-        "held_out": result.held_out and _accuracy(result.held_out),
-        "at_ends": {end: _accuracy(loss) for end, loss in result.at_ends.items()},
+        "held_out": result.held_out and _figures(None, result.held_out),
+        "at_ends": {end: _figures(None, loss) for end, loss in result.at_ends.items()},
         "layers": result.candidate.plan.counts(),
         "error": result.error,
     }
 
 
-def _trials(record: Record) -> list[dict[str, Any]]:
+def _trials(evidence: Evidence) -> list[dict[str, Any]]:
     """Trials were timed as ratios to FP32, and are restated on the final timing's scale."""
-    fp32 = record.outcome.plain["fp32"].latency if record.searched.trials else None
-    scale = fp32.ms / record.searched.anchor_ms if fp32 else 1.0
-    best = {trial.number for trial in front(record.searched.trials)}
+    fp32 = evidence.outcome.plain["fp32"].latency if evidence.searched.trials else None
+    scale = fp32.ms / evidence.searched.baseline_ms if fp32 else 1.0
+    best = {trial.number for trial in front(evidence.searched.trials)}
     return [
         {
             "number": trial.number,
-            "purpose": trial.purpose,
-            **(_figures(m.latency, m.loss, scale) if (m := trial.measurement) else _figures(None, None)),
-            "within_budget": bool(record.budget and trial.passes(record.budget)),
+            "purpose": str(trial.purpose),
+            **(_figures(m.latency, m.loss, scale) if (m := trial.measurement) else {}),
+            "within_budget": bool(evidence.budget and trial.passes(evidence.budget)),
             "on_front": trial.number in best,
             "stopped_early": bool(m and m.stopped_early),
             "fell_back": sum(trial.plan[name] != built for name, built in m.profile.built.items()) if m else 0,
@@ -106,130 +91,83 @@ def _trials(record: Record) -> list[dict[str, Any]]:
             **trial.times,
             "error": trial.error,
         }
-        for trial in record.searched.trials
+        for trial in evidence.searched.trials
     ]
 
 
-def _classes(metric: MeanIoU, tallies: np.ndarray) -> tuple[list[dict[str, Any]], float | None]:
-    """A row for each class that occurs, and FP32's own mIoU if there are masks."""
-    sums = score.resampled(tallies, blocks(len(tallies)))
-    rows, own = [], []
-    for number, output in enumerate(metric.outputs):
-        masks = output.name in metric.class_tables
-        scored, before, after = metric.class_iou(sums, number, masks=masks)
-        counts = sums[0, number, FP32_AGAINST_MASKS if masks else AGAINST_FP32]
-        if masks:
-            own.append(score.miou(counts))
-        for label in np.flatnonzero(
-            counts[1:].any(0) if metric.classes == UNKNOWN_CLASSES else np.ones(output.classes)
-        ):
-            row = {
-                "output": output.name,
-                "class": int(label),
-                "pixels": int(counts[1, label]),
-                "scored": bool(scored[label]),
-            }
-            if row["pixels"]:
-                losses = before[:, label] - after[:, label]
-                row |= {"fp32_iou": before[0, label], "iou": after[0, label], "loss": losses[0]}
-                row["loss_interval"] = np.nanquantile(losses[1:], [0.025, 0.975]).tolist()
-            rows.append(row)
-    return rows, float(np.mean(own)) if own else None
+def _speedup(outcome: Outcome, baseline: Precision) -> dict[str, Any] | None:
+    timed = (plain for precision in (baseline, "fp32") if (plain := outcome.plain.get(precision)) and plain.latency)
+    if not ((plain := next(timed, None)) and (theirs := plain.latency) and (ours := outcome.winner.latency)):
+        return None
+    interval = theirs.low / ours.high, theirs.high / ours.low
+    return {"over": plain.candidate.name, "ratio": theirs.ms / ours.ms, "interval": interval}
 
 
-def _shapes_checked(task: Task) -> dict[str, dict[str, Shape]]:
-    """Each input's shape at opt, and at those ends of a range that were held to the budget."""
-    tasks = {"opt": task, **task.ends}
-    return {end: {entry.name: entry.shape.opt for entry in own.samples.inputs} for end, own in tasks.items()}
-
-
-def describe(record: Record) -> Summary:
-    winner, plain, task = record.outcome.winner, record.outcome.plain, record.task
-    layout, plan = winner.candidate.layout, winner.candidate.plan
-    profile = attribute(winner.kernels, layout, winner.latency.ms if winner.latency else None)
-    built = {name: profile.built.get(name, precision) for name, precision in plan.items()}
-    metric = task.metric if task and not record.unchecked else None
-    classes: list[dict[str, Any]] = []
-    miou = None
-    for part, tallies in parts(metric, winner.tallies) if metric and winner.tallies is not None else ():
-        if isinstance(part, MeanIoU):
-            classes, miou = _classes(part, tallies)
-    reference = (
-        plain.get("fp16")
-        if record.runtime.target == "tensorrt" and "fp16" in plain and plain["fp16"].latency
-        else plain.get("fp32")
-    )
-    speedup = None
-    if reference and reference.latency and winner.latency:
-        theirs, ours = reference.latency, winner.latency
-        speedup = {
-            "over": reference.candidate.name,
-            "ratio": theirs.ms / ours.ms,
-            "interval": [theirs.low / ours.high, theirs.high / ours.low],
-        }
-    within = record.budget and winner.loss and all(record.budget.used(loss, 0) <= 1 for loss in winner.losses)
-    reasons = explain.LayerReasons(
-        record.searched.structure, record.searched.trials, record.budget, record.searched.pins, plan
-    )
-    total = sum(kernel.ms or 0 for kernel in winner.kernels) or 1
+def _scored(task: Task, split: Split, outcome: Outcome) -> dict[str, Any]:
+    metric, sizes = task.metric, {"opt": task, **task.ends}
+    drawn = resamples(metric, range(len(task.samples)))
     return {
-        "format_version": FORMAT_VERSION,
-        "mpsearch_version": __version__,
-        "model": record.model,
-        "model_sha256": record.model_sha256,
-        "target": record.runtime.target,
-        "runtime": asdict(record.runtime) | {"chosen": record.why_target},
-        "seconds": time.monotonic() - record.started,
-        "inputs": {
-            entry.name: entry.shape.model_dump() | {"dtype": entry.dtype.name} for entry in layout.network.inputs
-        },
-        "shapes_checked": _shapes_checked(task) if task and metric else {},
-        "loss": metric and metric.name,
-        "budget": record.budget and asdict(record.budget),
-        "checked": not record.unchecked,
-        "unchecked": record.unchecked,
-        "within_budget": within,
-        "baseline": (_checked(plain["fp32"]) if plain else _figures(None, None)) | {"miou": miou},
+        "shapes_checked": {end: {e.name: e.shape.opt for e in own.samples.inputs} for end, own in sizes.items()},
+        "loss": metric.name,
+        "classes": metric.class_rows(outcome.reference, outcome.winner.records, drawn),
+        "held_out_images": [task.samples.digests[index] for index in split.held_out],
+        "worst_images": pictures.worst_images(task.samples, outcome.winner.changes),
+    }
+
+
+def describe(evidence: Evidence, worker: DeviceWorker, why_target: str, started: float) -> Summary:
+    outcome, searched, budget = evidence.outcome, evidence.searched, evidence.budget
+    winner, plain = outcome.winner, outcome.plain
+    context, plan = winner.candidate.context, winner.candidate.plan
+    profile = attribute(winner.kernels, context, winner.latency.ms if winner.latency else None)
+    built = {name: profile.built.get(name, precision) for name, precision in plan.items()}
+    reasons = explain.LayerReasons(searched.cost_graph, searched.trials, budget, searched.pins, plan)
+    total = sum(kernel.ms or 0 for kernel in winner.kernels) or 1
+    fields = {
+        "model": evidence.model,
+        "model_sha256": evidence.model_sha256,
+        "target": worker.info.target,
+        "runtime": asdict(worker.info) | {"chosen": why_target},
+        "seconds": time.monotonic() - started,
+        "inputs": {e.name: e.shape.model_dump() | {"dtype": e.dtype.name} for e in context.network.inputs},
+        "budget": budget,
+        "checked": not evidence.unchecked,
+        "unchecked": evidence.unchecked,
+        "within_budget": budget and all(budget.used(loss, 0) <= 1 for loss in winner.losses),
+        "baseline": _checked(plain["fp32"]) | {"miou": winner.loss.fp32_score} if winner.loss else {},
         "fp16": _checked(plain["fp16"]) if "fp16" in plain else None,
-        "best": _checked(winner)
-        | {
+        "best": {
+            **_checked(winner),
             "trial": winner.candidate.trial,
             "layers": Plan(built).counts(),
             "layers_asked": plan.counts(),
-            "speedup": speedup,
-            "error_across_shapes": dict(winner.range_errors),
+            "speedup": _speedup(outcome, worker.backend.baseline),
+            "error_across_shapes": winner.range_errors,
             "conversions_ms": profile.conversions_ms if winner.kernels else None,
         },
-        "rejected": [_checked(result) for result in record.outcome.rejected],
+        "rejected": [_checked(result) for result in outcome.rejected],
         "findings": [
-            *record.notes,
+            *evidence.notes,
             *(
-                f"{r.candidate.name.capitalize()} failed in the final check, so run again: {r.error}"
-                for r in record.outcome.failed_trials
+                f"{result.candidate.name.capitalize()} failed in the final check, so run again: {result.error}"
+                for result in outcome.failed_trials
             ),
-            *explain.findings(record.searched.structure, record.searched.trials, record.budget, plan, built),
+            *explain.findings(searched.cost_graph, searched.trials, budget, plan, built),
         ],
-        "stopped": record.searched.stopped,
-        "request": record.searched.request,
-        "options": sorted(layout.rules.options),
+        "stopped": searched.stopped,
+        "request": searched.request,
+        "options": sorted(context.capabilities.options),
+        "weights": Weights.BOUNDED if context.scheme.bounded_pairs else Weights.FULL_RANGE,
         "layers": [
-            {
-                "name": name,
-                "op": layout.network.layers[name].op,
-                "asked": precision,
-                "built": profile.built.get(name),
-                "ms": profile.ms.get(name),
-            }
-            | reasons.of(name)
+            {"name": name, "op": context.network.layers[name].op, "asked": precision}
+            | {"built": profile.built.get(name), "ms": profile.ms.get(name), **reasons.of(name)}
             for name, precision in plan.items()
         ],
-        "classes": classes,
         "conversions": [
-            {"name": k.name, "op": k.op, "from": list(k.inputs), "to": list(k.outputs), "share": (k.ms or 0) / total}
+            {"name": k.name, "op": k.op, "from": k.inputs, "to": k.outputs, "share": (k.ms or 0) / total}
             for k in winner.kernels
             if k.conversion
         ],
-        "trials": _trials(record),
-        "held_out_images": [task.samples.digests[i] for i in record.split.held_out] if task and record.split else [],
-        "worst_images": pictures.worst_images(metric, winner.worst_masks) if isinstance(metric, MeanIoU) else [],
+        "trials": _trials(evidence),
     }
+    return Summary.model_validate(fields | (_scored(evidence.task, evidence.split, outcome) if evidence.task else {}))

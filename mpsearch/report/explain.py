@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mpsearch.data.score import Loss
+from mpsearch.config.plan import EIGHT_BIT, PRECISIONS, Plan, Precision
 from mpsearch.errors import first_few
-from mpsearch.plan import EIGHT_BIT, UNIFORM, Plan, Precision
-from mpsearch.search.budget import Budget
-from mpsearch.search.predict import LatencyModel, Structure, fit_noise
-from mpsearch.search.trial import Measurement, Trial, measured
+from mpsearch.evaluate.budget import Budget, Loss
+from mpsearch.evaluate.evaluator import Measurement
+from mpsearch.search.predict import CostGraph, LatencyModel, fit_noise
+from mpsearch.search.states import Purpose
+from mpsearch.search.trial import Trial, measured
 
 NOISY = 0.3  # of the budget: above this, noise is the reason whatever the speed
 
@@ -16,44 +17,44 @@ NOISY = 0.3  # of the budget: above this, noise is the reason whatever the speed
 class LayerReasons:
     def __init__(
         self,
-        structure: Structure | None,
+        cost_graph: CostGraph | None,
         trials: Sequence[Trial],
         budget: Budget | None,
         pins: Mapping[str, Precision],
         plan: Plan,
     ) -> None:
-        self._structure, self._pins, self._plan = structure, pins, plan
-        if structure and budget:
+        self._cost_graph, self._pins, self._plan = cost_graph, pins, plan
+        if cost_graph and budget:
             known = measured(trials)
-            self._latency = LatencyModel(structure, [(trial.plan, measurement) for trial, measurement in known])
+            self._latency = LatencyModel(cost_graph, [(trial.plan, measurement) for trial, measurement in known])
             self._noise = fit_noise(
-                structure, [(trial.plan, budget.used(measurement.loss)) for trial, measurement in known]
+                cost_graph, [(trial.plan, budget.used(measurement.loss)) for trial, measurement in known]
             )
-            self._total = sum(structure.sensitivity.values()) or 1
+            self._total = sum(cost_graph.sensitivity.values()) or 1
 
     def of(self, name: str) -> dict[str, Any]:
         """The layer's share of all INT8 noise, and the reason for its precision."""
-        structure, plan = self._structure, self._plan
-        if structure is None or name not in structure.space:
+        cost_graph, plan = self._cost_graph, self._plan
+        if cost_graph is None or name not in cost_graph.space:
             return {"sensitivity": None, "reason": None}
-        share = sum(structure.sensitivity[source] for source in structure.sources[name]) / self._total
+        share = sum(cost_graph.sensitivity[source] for source in cost_graph.sources[name]) / self._total
         return {
             "sensitivity": share,
-            "reason": "pinned" if name in self._pins else self._reason(structure, name, plan[name]),
+            "reason": "pinned" if name in self._pins else self._reason(cost_graph, name, plan[name]),
         }
 
-    def _reason(self, structure: Structure, name: str, precision: Precision) -> str | None:
-        layout = structure.layout
+    def _reason(self, cost_graph: CostGraph, name: str, precision: Precision) -> str | None:
+        context = cost_graph.context
         if precision == "int8":
             return None
-        if precision == "fp32" and layout.rules.fp16 and name in layout.overflowing:
-            return layout.obstacle(name, "fp16")
-        if "int8" not in structure.space[name]:
-            return layout.obstacle(name, "int8") or "INT8 is not in `precisions`"
-        share = sum(self._noise[term] for term in structure.terms[name, "int8"]) ** 0.5
+        if precision == "fp32" and context.capabilities.fp16 and name in context.overflowing:
+            return context.obstacle(name, "fp16")
+        if "int8" not in cost_graph.space[name]:
+            return context.obstacle(name, "int8") or "INT8 is not in `precisions`"
+        share = sum(self._noise[term] for term in cost_graph.terms[name, "int8"]) ** 0.5
         saving = self._latency.cost(name, precision) - self._latency.cost(name, "int8")
         converting = self._latency.per_value * sum(
-            edge.size for edge in structure.edges if name in (edge.source, *edge.readers)
+            edge.size for edge in cost_graph.edges if name in (edge.source, *edge.readers)
         )
         if share < NOISY and saving <= 0:
             return "INT8 is no faster for it"
@@ -63,7 +64,7 @@ class LayerReasons:
 
 
 def findings(
-    structure: Structure | None,
+    cost_graph: CostGraph | None,
     trials: Sequence[Trial],
     budget: Budget | None,
     plan: Plan,
@@ -75,17 +76,17 @@ def findings(
         found.append(
             f"The runtime built {len(differing)} of {len(plan)} layers in another precision than asked: {shown}."
         )
-    if structure is None or budget is None:
+    if cost_graph is None or budget is None:
         return found
-    layout = structure.layout
-    if wide := [name for name in structure.space if layout.rules.fp16 and name in layout.overflowing]:
+    context = cost_graph.context
+    if wide := [name for name in cost_graph.space if context.capabilities.fp16 and name in context.overflowing]:
         found.append(f"Kept out of FP16, since their values are outside its range: {first_few(wide, 6)}.")
-    if not any("int8" in choices for choices in structure.space.values()):
+    if not any("int8" in choices for choices in cost_graph.space.values()):
         found.append(
             "INT8 was not tried: "
-            f"{layout.obstacle(next(iter(structure.space)), 'int8') or 'pins or `precisions` rule it out'}."
+            f"{context.obstacle(next(iter(cost_graph.space)), 'int8') or 'pins or `precisions` rule it out'}."
         )
-    uniform = {p: trial for trial in trials for p, purpose in UNIFORM.items() if trial.purpose == purpose}
+    uniform = {p: trial for trial in trials for p in PRECISIONS if trial.purpose == Purpose.uniform(p)}
     results = {p: trial.measurement for p, trial in uniform.items() if trial.measurement}
     base: Precision = "fp16" if "fp16" in results else "fp32"
     for precision in EIGHT_BIT:

@@ -19,7 +19,7 @@ _templates.globals["text"] = text
 
 def render(summary: Summary) -> str:
     chart = ""
-    if summary["trials"]:
+    if summary.trials:
         chart = front_chart(summary).to_html(full_html=False, div_id="front", config={"displayModeBar": False})
     return _templates.get_template("report.html").render(s=summary, chart=Markup(chart))
 

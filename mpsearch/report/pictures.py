@@ -3,7 +3,7 @@
 import base64
 import colorsys
 import io
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from mpsearch.data.images import swap_colours
-from mpsearch.data.metrics import MeanIoU
+from mpsearch.data.samples import Samples
+from mpsearch.evaluate.metrics.interface import Change
 
 WIDTH = 400
 PALETTE = np.array([colorsys.hsv_to_rgb(0.58 + n * 0.618, 0.55, 0.9 - 0.25 * (n % 3 == 0)) for n in range(1025)]) * 255
@@ -24,11 +25,11 @@ def _encode(pixels: np.ndarray, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _photo(metric: MeanIoU, index: int) -> str | None:
-    entry = metric.samples.inputs[0]
+def _photo(samples: Samples, index: int) -> str | None:
+    entry = samples.inputs[0]
     if entry.image is None:
         return None
-    values = metric.samples.load(index, 0).astype(np.float32)
+    values = samples.load(index, 0).astype(np.float32)
     values = (swap_colours(values, entry) if entry.settings.color == "bgr" else values)[0]
     values = (values if entry.channels_last else values.transpose(1, 2, 0))[..., : 3 if entry.image[0] >= 3 else 1]
     return _encode(
@@ -36,23 +37,22 @@ def _photo(metric: MeanIoU, index: int) -> str | None:
     )
 
 
-def worst_images(metric: MeanIoU, masks: Mapping[tuple[int, int], np.ndarray]) -> list[dict[str, Any]]:
+def worst_images(samples: Samples, changes: Sequence[Change]) -> list[dict[str, Any]]:
     rows = []
-    for (index, output), mask in masks.items():
-        reference = metric.reference(index, output)
+    for index, output, reference, mask in changes:
         share = float(np.mean(mask != reference))
         # Of a volume's slices, or of a multilabel output's channels, the one that changed most is shown.
-        shape = (-1, mask.shape[-2] // metric.outputs[output].depth, mask.shape[-1])
+        shape = (-1, mask.shape[-2] // output.depth, mask.shape[-1])
         plane = (mask != reference).reshape(shape).sum((1, 2)).argmax()
         mask, reference = mask.reshape(shape)[plane], reference.reshape(shape)[plane]
         changed = mask != reference
         if changed.any():
             rows.append(
                 {
-                    "name": PurePath(metric.samples.names[index]).name,
-                    "output": metric.outputs[output].name,
+                    "name": PurePath(samples.names[index]).name,
+                    "output": output.name,
                     "changed": share,
-                    "image": _photo(metric, index),
+                    "image": _photo(samples, index),
                     "fp32": _encode(PALETTE.take(reference, 0, mode="wrap"), "png"),
                     "best": _encode(PALETTE.take(mask, 0, mode="wrap"), "png"),
                     "difference": _encode(np.where(changed[..., None], [214, 39, 40], 240), "png"),

@@ -1,25 +1,199 @@
-"""Reading summary.json, which holds all that the report and the closing table show."""
+"""summary.json, which holds all that the report and the closing table show. Its field names are its stored keys, and
+those that an earlier version lacks have defaults."""
 
 import json
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, Field, ValidationError
+
+from mpsearch import __version__
+from mpsearch.config.plan import Precision
+from mpsearch.config.released import had_narrow_weights
 from mpsearch.errors import InputError
-from mpsearch.files import check_format
+from mpsearch.evaluate.budget import Budget
+from mpsearch.files import ENGINE, FORMAT_VERSION, MODEL, SUMMARY, check_format
+from mpsearch.search.states import Purpose, Stop
 
-SUMMARY = "summary.json"
-Summary = dict[str, Any]
+Interval = tuple[float, float]
 
 
-def read_summary(folder: Path) -> Summary:
+class Weights(str, Enum):
+    BOUNDED = "bounded"  # right on every x86 processor
+    FULL_RANGE = "full range"
+
+
+class Accuracy(BaseModel):
+    miou_loss: float | None = None  # whatever the metric
+    loss_interval: Interval | None = None
+    label_free_loss: float | None = None
+    loss_with_masks: float | None = None
+    worst_class_loss: float | None = None
+    any_class_loss: float | None = None
+    class_share_lost: float | None = None
+    values_loss: float | None = None
+    loss_by_output: dict[str, float] | None = None
+    images: int | None = None
+
+
+class Measured(Accuracy):
+    latency_ms: float | None = None
+    latency_interval_ms: Interval | None = None
+    layers: dict[str, int] = {}
+    error: str | None = None
+
+
+class Checked(Measured):
+    name: str = ""
+    held_out: Accuracy | None = None
+    at_ends: dict[str, Accuracy] = {}
+
+
+class Baseline(Checked):
+    miou: float | None = None
+
+
+class Speedup(BaseModel):
+    over: str
+    ratio: float
+    interval: Interval
+
+
+class Best(Checked):
+    trial: int | None
+    layers_asked: dict[str, int]
+    speedup: Speedup | None
+    error_across_shapes: dict[str, float]
+    conversions_ms: float | None
+
+
+class TrialRow(Measured):
+    number: int
+    purpose: str
+    within_budget: bool
+    on_front: bool
+    stopped_early: bool
+    fell_back: int
+    seconds: float | None = None
+    planning_seconds: float | None = None
+    measuring_seconds: float | None = None
+
+    @property
+    def why(self) -> Purpose:
+        return Purpose.parse(self.purpose)
+
+
+class LayerRow(BaseModel):
+    name: str
+    op: str
+    asked: Precision
+    built: Precision | None
+    ms: float | None
+    sensitivity: float | None
+    reason: str | None
+
+
+class ClassRow(BaseModel):
+    output: str
+    label: int = Field(alias="class")
+    pixels: int
+    scored: bool
+    fp32_iou: float | None = None
+    iou: float | None = None
+    loss: float | None = None
+    loss_interval: Interval | None = None
+
+
+class Conversion(BaseModel):
+    name: str
+    op: str
+    source: list[str] = Field(alias="from")
+    to: list[str]
+    share: float
+
+
+class Runtime(BaseModel):
+    target: str
+    library: str
+    version: str
+    device: str
+    can_run: bool
+    chosen: str
+
+
+class InputRange(BaseModel):
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+    dtype: str
+
+
+class Summary(BaseModel):
+    format_version: int = FORMAT_VERSION
+    mpsearch_version: str = __version__
+    model: str
+    model_sha256: str
+    target: str
+    runtime: Runtime
+    seconds: float
+    inputs: dict[str, InputRange]
+    shapes_checked: dict[str, dict[str, list[int]]] = {}  # at opt, and at the ends that were held to the budget
+    loss: str | None = None  # the metric's name for it
+    budget: Budget | None
+    checked: bool
+    unchecked: str | None
+    within_budget: bool | None
+    baseline: Baseline
+    fp16: Checked | None
+    best: Best
+    rejected: list[Checked]
+    findings: list[str]
+    stopped: Stop | None
+    request: str | None
+    options: list[str]
+    weights: Weights
+    layers: list[LayerRow]
+    classes: list[ClassRow] = []
+    conversions: list[Conversion]
+    trials: list[TrialRow]
+    held_out_images: list[str] = []
+    worst_images: list[dict[str, Any]] = []
+    experiment: str = ""
+    plugins: list[str] = []
+    files: list[str] = []
+    checksums: dict[str, str] = {}
+
+    @property
+    def deployed(self) -> str:
+        return ENGINE if ENGINE in self.files else MODEL
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any], folder: Path) -> "Summary":
+        bounded = stored.get("bounded_weights") or had_narrow_weights(str(stored.get("runtime")))
+        try:
+            return cls.model_validate({"weights": Weights.BOUNDED if bounded else Weights.FULL_RANGE} | stored)
+        except ValidationError:
+            raise _damaged(folder) from None
+
+
+def _damaged(folder: Path) -> InputError:
+    return InputError(f"{folder / SUMMARY} is damaged. Delete it, and run the experiment again to write it anew.")
+
+
+def read_stored(folder: Path) -> dict[str, Any]:
     path = folder / SUMMARY
     if not path.is_file():
         raise InputError(
             f"{folder} is not the folder of a finished run: it has no {SUMMARY}. Run `mpsearch run` first."
         )
     try:
-        summary = json.loads(path.read_bytes())
-        check_format(summary["format_version"], path)
+        stored = json.loads(path.read_bytes())
+        check_format(stored["format_version"], path)
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged. Delete it, and run the experiment again to write it anew.") from None
-    return summary
+        raise _damaged(folder) from None
+    return stored
+
+
+def read_summary(folder: Path) -> Summary:
+    return Summary.parse(read_stored(folder), folder)

@@ -1,64 +1,64 @@
 """The short answer, in words and as a table. The terminal, the notebook and the report all show these."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from mpsearch.config.plan import EIGHT_BIT, describe
 from mpsearch.errors import first_few
-from mpsearch.plan import UNIFORM, describe
-from mpsearch.report.summary import Summary
+from mpsearch.report.summary import Accuracy, Measured, Summary
+from mpsearch.search.states import Purpose
 
 
 def headline(summary: Summary) -> str:
-    best = summary["best"]
-    parts = [f"{describe(best['layers'])} layers"]
-    if best["latency_ms"]:
-        low, high = best["latency_interval_ms"]
-        parts.append(f"{best['latency_ms']:.4g} ms ({low:.4g} to {high:.4g})")
-    if speedup := best["speedup"]:
-        low, high = speedup["interval"]
-        same = best["name"] == speedup["over"]
+    best = summary.best
+    parts = [f"{describe(best.layers)} layers"]
+    if best.latency_interval_ms:
+        low, high = best.latency_interval_ms
+        parts.append(f"{best.latency_ms:.4g} ms ({low:.4g} to {high:.4g})")
+    if speedup := best.speedup:
+        low, high = speedup.interval
+        same = best.name == speedup.over
         parts.append(
-            f"the {speedup['over']} build itself"
+            f"the {speedup.over} build itself"
             if same
-            else f"{speedup['ratio']:.2f}x the speed of {speedup['over']} ({low:.2f} to {high:.2f})"
+            else f"{speedup.ratio:.2f}x the speed of {speedup.over} ({low:.2f} to {high:.2f})"
         )
     return ", ".join(parts) + "."
 
 
 def accuracy(summary: Summary) -> str:
-    if summary["unchecked"]:
-        return f"Unchecked: {summary['unchecked']}."
-    best, budget = summary["best"], summary["budget"]
+    best, budget = summary.best, summary.budget
+    if budget is None:
+        return f"Unchecked: {summary.unchecked}."
 
-    def figure(part: dict[str, Any], which: str) -> str:
-        low, high = part["loss_interval"]
-        return f"{part['miou_loss']:.4f} (95%: {low:.4f} to {high:.4f}) on {part['images']} {which}"
+    def figure(part: Accuracy, which: str) -> str:
+        low, high = part.loss_interval or (0, 0)
+        return f"{part.miou_loss:.4f} (95%: {low:.4f} to {high:.4f}) on {part.images} {which}"
 
-    figures = [figure(best["held_out"], "held-out images")] if best["held_out"] else []
-    checked = [part for part in (best, best["held_out"], *best.get("at_ends", {}).values()) if part]
-    text = f"The {summary['loss']} is "
+    figures = [figure(best.held_out, "held-out images")] if best.held_out else []
+    checked = [part for part in (best, best.held_out, *best.at_ends.values()) if part]
+    text = f"The {summary.loss} is "
     text += " and ".join([*figures, figure(best, "images in all")])
-    for end, part in best.get("at_ends", {}).items():
-        text += f", {part['miou_loss']:.4f} at {_sizes(summary['shapes_checked'][end])}"
-    if summary["within_budget"]:
-        text += f", within the budget of {budget['loss']:g}."
-    elif any(part["miou_loss"] > budget["loss"] for part in checked):
-        text += f", OVER the budget of {budget['loss']:g}."
+    for end, part in best.at_ends.items():
+        text += f", {part.miou_loss:.4f} at {_sizes(summary.shapes_checked[end])}"
+    if summary.within_budget:
+        text += f", within the budget of {budget.loss:g}."
+    elif any((part.miou_loss or 0) > budget.loss for part in checked):
+        text += f", OVER the budget of {budget.loss:g}."
     else:
-        text += f", of the {budget['loss']:g} allowed, but the result is OVER the budget in another of its limits."
+        text += f", of the {budget.loss:g} allowed, but the result is OVER the budget in another of its limits."
     text += _coverage(summary)
-    if budget["class_loss"] is not None:
-        worst = max(part.get("any_class_loss", part["worst_class_loss"]) for part in checked)
-        text += f" The worst class loses {worst:.4f} of the {budget['class_loss']:g} allowed."
-    if budget.get("class_share") is not None:
-        kept = 1 - max(part["class_share_lost"] for part in checked)
-        text += f" The weakest class keeps {kept:.2f} of its FP32 IoU, and needs {1 - budget['class_share']:.2f}."
-    if budget.get("values") is not None:
-        worst = max(part["values_loss"] for part in checked)
-        text += f" The outputs that are values are off by {worst:.4f} of the {budget['values']:g} allowed."
-    if best["loss_with_masks"] is not None:
-        text += f" Label-free loss: {best['label_free_loss']:.4f}."
-    if left_out := [str(row["class"]) for row in summary["classes"] if not row["scored"]]:
+    if budget.class_loss is not None:
+        worst = max(part.any_class_loss or part.worst_class_loss or 0 for part in checked)
+        text += f" The worst class loses {worst:.4f} of the {budget.class_loss:g} allowed."
+    if budget.class_share is not None:
+        kept = 1 - max(part.class_share_lost or 0 for part in checked)
+        text += f" The weakest class keeps {kept:.2f} of its FP32 IoU, and needs {1 - budget.class_share:.2f}."
+    if budget.values is not None:
+        worst = max(part.values_loss or 0 for part in checked)
+        text += f" The outputs that are values are off by {worst:.4f} of the {budget.values:g} allowed."
+    if best.loss_with_masks is not None:
+        text += f" Label-free loss: {best.label_free_loss:.4f}."
+    if left_out := [str(row.label) for row in summary.classes if not row.scored]:
         text += f" Classes left out of the mean for having next to no pixels: {first_few(left_out, 24)}."
     return text
 
@@ -69,9 +69,9 @@ def _sizes(shapes: Mapping[str, Sequence[int]]) -> str:
 
 def _coverage(summary: Summary) -> str:
     """The part of a shape range that the verdict holds for."""
-    checked = summary.get("shapes_checked")
+    checked = summary.shapes_checked
     ends = ("min", "max")
-    asked = [_sizes({name: entry[end] for name, entry in summary["inputs"].items()}) for end in ends]
+    asked = [_sizes({name: getattr(entry, end) for name, entry in summary.inputs.items()}) for end in ends]
     if not checked or asked[0] == asked[1]:
         return ""
     covered = [_sizes(checked.get(end, checked["opt"])) for end in ends]
@@ -83,31 +83,22 @@ def _coverage(summary: Summary) -> str:
 
 def table(summary: Summary) -> list[list[str]]:
     """A heading, then FP32, FP16, the uniform 8-bit plans and the best."""
-    trials = {trial["purpose"]: trial for trial in summary["trials"]}
-    rows = {"FP32": summary["baseline"], "FP16": summary["fp16"]}
-    if trials:
-        int8, fp8 = UNIFORM["int8"], UNIFORM["fp8"]
-        rows |= {int8: trials.get(int8)} | ({fp8: trials[fp8]} if fp8 in trials else {})
-    lines = [["Plan", "Latency", "Speed-up over FP32", summary["loss"] or "Loss", "Layers"]]
-    fp32 = summary["baseline"]["latency_ms"]
-    for name, row in (rows | {"best" if trials else "this plan": summary["best"]}).items():
-        if row is None or "layers" not in row:
-            if fp32 is not None:
-                lines.append([name, "-", "-", "-", "not available here"])
-            continue
-        ms, loss = row["latency_ms"], row["miou_loss"]
-        shown = "failed" if row["error"] else "unchecked" if loss is None else f"{loss:.4f}"
-        lines.append(
-            [
-                name,
-                f"{ms:.4g} ms" if ms else "-",
-                f"{fp32 / ms:.2f}x" if ms and fp32 else "-",
-                shown,
-                describe(row["layers"]),
-            ]
-        )
+    trials = {trial.why: trial for trial in summary.trials}
+    rows: dict[str, Measured | None] = {"FP32": summary.baseline, "FP16": summary.fp16}
+    for precision in EIGHT_BIT if trials else ():
+        if (purpose := Purpose.uniform(precision)) in trials or precision == "int8":
+            rows[str(purpose)] = trials.get(purpose)
+    rows["best" if trials else "this plan"] = summary.best
+    lines, fp32 = (
+        [["Plan", "Latency", "Speed-up over FP32", summary.loss or "Loss", "Layers"]],
+        summary.baseline.latency_ms,
+    )
+    for name, row in rows.items():
+        if row and row.layers:
+            ms, loss = row.latency_ms, row.miou_loss
+            shown = "failed" if row.error else "unchecked" if loss is None else f"{loss:.4f}"
+            ratio = f"{fp32 / ms:.2f}x" if ms and fp32 else "-"
+            lines.append([name, f"{ms:.4g} ms" if ms else "-", ratio, shown, describe(row.layers)])
+        elif fp32 is not None:
+            lines.append([name, "-", "-", "-", "not available here"])
     return lines
-
-
-def deployable(summary: Summary) -> str:
-    return "best.engine" if summary["target"] == "tensorrt" else "best.onnx"

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpsearch.model.graph import activations, producer
-from mpsearch.plan import EIGHT_BIT, Plan, Precision
-from mpsearch.quantize.placement import Layout, Site
+from mpsearch.config.plan import EIGHT_BIT, Plan, Precision
+from mpsearch.evaluate.evaluator import Measurement
+from mpsearch.graph.editor import activations, producer
+from mpsearch.quantize.context import QuantizationContext, QuantizationPoint
 from mpsearch.search.sensitivity import Sensitivity, own_noise
 from mpsearch.search.space import Space
-from mpsearch.search.trial import Measurement
 
-Term = tuple[Site, Precision]
+Term = tuple[QuantizationPoint, Precision]
 # The relative error power of rounding to a float: the same for every tensor, unlike INT8's.
 FLOAT_NOISE = {"fp16": 4e-8, "fp8": 7e-4}
 UNSEEN_SPEED = 0.6  # of its slowest known precision: what is hoped of a layer in one that has not been timed
@@ -30,41 +30,41 @@ class Edge:
     both_ways: bool  # otherwise the source can write floats for free
 
 
-class Structure:
+class CostGraph:
     """What the models need of the graph, worked out once."""
 
-    def __init__(self, layout: Layout, space: Space, sensitivity: Sensitivity) -> None:
-        self.layout, self.space, self.sensitivity = layout, space, sensitivity
-        self.sources: dict[str, list[Site]] = {}
-        self.choices: Space = {**space, **dict.fromkeys(layout.followers, ("int8",))}
+    def __init__(self, context: QuantizationContext, space: Space, sensitivity: Sensitivity) -> None:
+        self.context, self.space, self.sensitivity = context, space, sensitivity
+        self.sources: dict[str, list[QuantizationPoint]] = {}
+        self.choices: Space = {**space, **dict.fromkeys(context.followers, ("int8",))}
         self.terms: dict[tuple[str, Precision], list[Term]] = {}
         self.noise: dict[Term, float] = {}
         for name, choices in self.choices.items():
-            sites = layout.sites(layout.units[name]) if layout.calibrated(layout.units[name]) else []
-            every = dict.fromkeys(source for site in sites for source in layout.noise_sources(site))
+            points = context.points(context.units[name]) if context.calibrated(context.units[name]) else []
+            every = dict.fromkeys(source for point in points for source in context.noise_sources(point))
             sources = self.sources[name] = [source for source in every if source in sensitivity]
             for precision in (choice for choice in choices if choice != "fp32"):
                 self.terms[name, precision] = [(source, precision) for source in sources]
                 for source in sources:
-                    ratio = FLOAT_NOISE[precision] / own_noise(layout, source) if precision in FLOAT_NOISE else 1
+                    ratio = FLOAT_NOISE[precision] / own_noise(context, source) if precision in FLOAT_NOISE else 1
                     self.noise[source, precision] = sensitivity[source] * ratio
 
         readers = defaultdict[str, list[str | None]](
-            list, {tensor.name: [None] for tensor in layout.network.graph.outputs}
+            list, {tensor.name: [None] for tensor in context.network.graph.outputs}
         )
-        for name, node in layout.units.items():
+        for name, node in context.units.items():
             for tensor in activations(node):
                 readers[tensor.name].append(name)
-        tensors, self.edges = layout.network.graph.tensors(), []
+        tensors, self.edges = context.network.graph.tensors(), []
         for name, ends in readers.items():
-            maker = layout.unit_of[node.name] if (node := producer(tensors[name])) else None
-            # A weakly typed INT8 kernel can write only FP32, which is then converted again.
-            weak = layout.rules.dialect.precisions != "graph"
-            both_ways = maker is not None and (weak or layout.rounds_output(layout.units[maker]))
-            self.edges.append(Edge(layout.network.size(name), maker, tuple(ends), both_ways))
+            maker = context.unit_of[node.name] if (node := producer(tensors[name])) else None
+            both_ways = maker is not None and (
+                context.scheme.weakly_typed or context.rounds_output(context.units[maker])
+            )
+            self.edges.append(Edge(context.network.size(name), maker, tuple(ends), both_ways))
 
     def active_terms(self, plan: Plan) -> set[Term]:
-        precisions = self.layout.place(plan).precisions
+        precisions = self.context.place(plan).precisions
         return {term for name in self.choices for term in self.terms.get((name, precisions[name]), ())}
 
     def converted(self, precisions: Mapping[str, Precision]) -> int:
@@ -81,15 +81,15 @@ class Structure:
 class LatencyModel:
     """Each unit's time in each precision, and a price for each value converted, from the trials' profiles."""
 
-    def __init__(self, structure: Structure, trials: Sequence[tuple[Plan, Measurement]]) -> None:
-        self._structure = structure
+    def __init__(self, cost_graph: CostGraph, trials: Sequence[tuple[Plan, Measurement]]) -> None:
+        self._cost_graph = cost_graph
         seen = defaultdict(list)
         converted, spent = 0, 0.0
         for plan, measurement in trials:
-            precisions = structure.layout.place(plan).precisions
-            for name in structure.choices:
+            precisions = cost_graph.context.place(plan).precisions
+            for name in cost_graph.choices:
                 seen[name, precisions[name]].append(measurement.profile.ms.get(name, 0.0))
-            if count := structure.converted(precisions):
+            if count := cost_graph.converted(precisions):
                 profile = measurement.profile
                 converted += count
                 spent += profile.conversions_ms if profile.crossing_ms is None else profile.crossing_ms
@@ -109,23 +109,24 @@ class LatencyModel:
 
     def predict(self, plan: Plan) -> float:
         """Leaves out what no plan changes, so only differences mean anything."""
-        structure = self._structure
-        precisions = structure.layout.place(plan).precisions
-        layers = sum(self.cost(name, plan[name]) for name in structure.space)
+        cost_graph = self._cost_graph
+        precisions = cost_graph.context.place(plan).precisions
+        layers = sum(self.cost(name, plan[name]) for name in cost_graph.space)
         followers = sum(
-            self.cost(f, "int8") if precisions[f] == "int8" else self.float_cost(f) for f in structure.layout.followers
+            self.cost(f, "int8") if precisions[f] == "int8" else self.float_cost(f)
+            for f in cost_graph.context.followers
         )
-        return layers + followers + self.per_value * structure.converted(precisions)
+        return layers + followers + self.per_value * cost_graph.converted(precisions)
 
 
-def fit_noise(structure: Structure, observed: Sequence[tuple[Plan, float]]) -> dict[Term, float]:
+def fit_noise(cost_graph: CostGraph, observed: Sequence[tuple[Plan, float]]) -> dict[Term, float]:
     """Weights whose sum over a plan's terms is the square of the share of the budget that it uses.
 
     A pixel changes class when noise crosses its margin, so loss grows as the root of the noise, and noises add. The
     probed values are scaled to the trials nearest the budget, and then each is corrected by Bayesian regression.
     """
-    terms, probed = list(structure.noise), np.array(list(structure.noise.values()))
-    active = [structure.active_terms(plan) for plan, _ in observed]
+    terms, probed = list(cost_graph.noise), np.array(list(cost_graph.noise.values()))
+    active = [cost_graph.active_terms(plan) for plan, _ in observed]
     design = np.array([[term in own for term in terms] for own in active]).reshape(len(active), len(terms)) * probed
     useful = design.sum(1) > 0
     if not useful.any():

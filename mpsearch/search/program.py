@@ -6,8 +6,8 @@ import highspy  # SciPy's copy of HiGHS prints debugging lines that cannot be tu
 import numpy as np
 from scipy.sparse import csr_matrix
 
-from mpsearch.plan import EIGHT_BIT, Plan
-from mpsearch.search.predict import LatencyModel, Structure, Term
+from mpsearch.config.plan import EIGHT_BIT, Plan
+from mpsearch.search.predict import CostGraph, LatencyModel, Term
 
 SECONDS = 2.0
 Sum = list[tuple[Hashable, float]]  # variables with their coefficients
@@ -50,7 +50,7 @@ class _Program:
 
 
 def solve(
-    structure: Structure,
+    cost_graph: CostGraph,
     latency: LatencyModel,
     noise: Mapping[Term, float],
     cap: float,
@@ -59,17 +59,17 @@ def solve(
     failed: Sequence[Plan] = (),
 ) -> Plan | None:
     """The answer differs from every `taken` plan, and keeps at most half of what was lowest in a `failed` one."""
-    program, layout, space = _Program(), structure.layout, structure.space
+    program, context, space = _Program(), cost_graph.context, cost_graph.space
     for name, choices in space.items():
         program.costs |= {(name, precision): latency.cost(name, precision) for precision in choices}
         program.rows.append(([((name, precision), 1) for precision in choices], 1, 1))
     whole = set(program.costs)
 
     # A follower is INT8 exactly when an INT8 layer lies above it and another below.
-    followers = set(layout.followers)
-    for name in layout.followers:
+    followers = set(context.followers)
+    for name in context.followers:
         program.costs[name, "int8"] = latency.cost(name, "int8") - latency.float_cost(name)
-        for side, neighbours in (("above", layout.fed_by[name]), ("below", layout.feeds[name])):
+        for side, neighbours in (("above", context.fed_by[name]), ("below", context.feeds[name])):
             reach: Sum = [((n, side), 1) for n in neighbours if n in followers]
             reach += [((n, "int8"), 1) for n in neighbours if "int8" in space.get(n, ())]
             program.at_most([((name, side), 1)], reach)
@@ -79,16 +79,16 @@ def solve(
         program.at_most([((name, "above"), 1), ((name, "below"), 1)], [((name, "int8"), 1)], slack=1)
 
     def eight(name: str | None) -> Sum:
-        return [((name, p), 1) for p in structure.choices.get(name or "", ()) if p in EIGHT_BIT]
+        return [((name, p), 1) for p in cost_graph.choices.get(name or "", ()) if p in EIGHT_BIT]
 
-    for number, edge in enumerate(structure.edges):
+    for number, edge in enumerate(cost_graph.edges):
         program.costs["conversion", number] = latency.per_value * edge.size
         for reader in edge.readers:
             program.at_most(eight(reader), [*eight(edge.source), (("conversion", number), 1)])
             if edge.both_ways:
                 program.at_most(eight(edge.source), [*eight(reader), (("conversion", number), 1)])
 
-    for choice, terms in structure.terms.items():
+    for choice, terms in cost_graph.terms.items():
         for term in terms:
             program.at_most([(choice, 1)], [(term, 1)])
     program.at_most([(term, min(weight / cap, 2)) for term, weight in noise.items()], [], slack=1)

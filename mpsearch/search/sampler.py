@@ -11,16 +11,17 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
 
+from mpsearch.config.plan import Plan
 from mpsearch.errors import BuildError
-from mpsearch.plan import UNIFORM, Plan
-from mpsearch.search.budget import Budget
-from mpsearch.search.guide import Guide
+from mpsearch.evaluate.budget import Budget
+from mpsearch.search.analyzer import SensitivityAnalyzer
 from mpsearch.search.predict import LatencyModel, fit_noise
 from mpsearch.search.program import solve
 from mpsearch.search.space import uniform_plans
+from mpsearch.search.states import Goal, Purpose
 from mpsearch.search.trial import Trial, measured, parameter
 
-MIN_GAIN = 0.005  # of the best latency
+WORTH_A_TRIAL = 0.005  # the predicted gain, as a share of the best latency
 PATIENCE = 5  # trials in a row that bring no faster plan within the budget
 AIM = 0.985  # of the budget
 FRONT = (0.8, 0.55, 1.5)  # further aims: two safer plans to fall back on, and one that shows what more budget buys
@@ -29,21 +30,21 @@ FRONT = (0.8, 0.55, 1.5)  # further aims: two safer plans to fall back on, and o
 @dataclass(frozen=True)
 class Proposal:
     plan: Plan
-    purpose: str
+    purpose: Purpose
 
 
 class GuidedSampler(optuna.samplers.BaseSampler):
     """Optuna cannot be told that a sampler has run out of ideas, so set `proposal` from `propose` before each trial."""
 
-    def __init__(self, guide: Guide, budget: Budget, *, screens: bool) -> None:
+    def __init__(self, analyzer: SensitivityAnalyzer, budget: Budget, *, screens: bool) -> None:
         """With `screens`, an INT8 plan is scored on the gated graph before it is proposed."""
-        self._guide, self._budget = guide, budget
-        self._screen = guide.gated.loss if guide.gated and screens else None
+        self._analyzer, self._budget = analyzer, budget
+        self._screen = analyzer.gated.loss if analyzer.gated and screens else None
         self._screened: dict[Plan, float] = {}
         self.proposal: Proposal | None = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {parameter(name): CategoricalDistribution(choices) for name, choices in self._guide.space.items()}
+        return {parameter(name): CategoricalDistribution(choices) for name, choices in self._analyzer.space.items()}
 
     def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, Any]) -> dict[str, Any]:
         return {parameter(name): precision for name, precision in self.proposal.plan.items()} if self.proposal else {}
@@ -55,23 +56,20 @@ class GuidedSampler(optuna.samplers.BaseSampler):
 
     def next_uniform(self, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
         """Every sampler begins with the uniform plans. FP32's is not worth a slow build once FP16's passes."""
-        plans, seen = uniform_plans(self._guide.space), {trial.plan for trial in trials} | set(running)
-        if self._guide.slow_builds and any(t.plan == plans.get("fp16") and t.passes(self._budget) for t in trials):
+        plans, seen = uniform_plans(self._analyzer.space), {trial.plan for trial in trials} | set(running)
+        if self._analyzer.slow_builds and any(t.plan == plans.get("fp16") and t.passes(self._budget) for t in trials):
             plans.pop("fp32", None)
-        return next((Proposal(plan, UNIFORM[p]) for p, plan in plans.items() if plan not in seen), None)
+        return next((Proposal(plan, Purpose.uniform(p)) for p, plan in plans.items() if plan not in seen), None)
 
     def propose(self, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
         budget, known = self._budget, measured(trials)
         if self.next_uniform(trials, ()) or not known:
             return None  # another worker is still measuring what the models are fitted on
-        latency = LatencyModel(self._guide.structure(), [(trial.plan, measurement) for trial, measurement in known])
+        latency = LatencyModel(self._analyzer.cost_graph(), [(trial.plan, measurement) for trial, measurement in known])
         best = next(((trial, measurement) for trial, measurement in known if trial.passes(budget)), None)
-        purpose = f"aimed at {budget.loss:g}" + (
-            f" and {budget.class_loss:g} a class" if budget.class_loss is not None else ""
-        )
-        misses = [
-            trial for trial in trials if trial.purpose == purpose and (best is None or trial.number > best[0].number)
-        ]
+        for_classes = "" if budget.class_loss is None else f" and {budget.class_loss:g} a class"
+        purpose = Purpose(Goal.BUDGET, f"{budget.loss:g}{for_classes}")
+        misses = [t for t in trials if t.purpose == purpose and (best is None or t.number > best[0].number)]
         # A plan that stopped early under a smaller budget is worth finishing now.
         settled = {
             t.plan: t
@@ -83,7 +81,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         for _ in range(8 if len(misses) < PATIENCE else 0):
             plan = self._solve(latency, trials, running, aim)
             gain = latency.predict(best[0].plan) - latency.predict(plan) if best and plan else None
-            if plan is None or (best and gain is not None and gain < MIN_GAIN * best[1].latency.ms):
+            if plan is None or (best and gain is not None and gain < WORTH_A_TRIAL * best[1].latency.ms):
                 break
             if plan not in settled and self._survives_screen(plan, trials):
                 return Proposal(plan, purpose)
@@ -92,8 +90,8 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             aim *= 0.95 if plan in settled else 1
         if best and best[0] is known[0][0] and not best[0].plan.has_eight_bits:
             return None  # 8 bits do not pay here, so there is no front to draw
-        for share in FRONT[:1] if self._guide.slow_builds else FRONT:
-            label = f"{share:.0%} of {budget.loss:g}"
+        for share in FRONT[:1] if self._analyzer.slow_builds else FRONT:
+            label = Purpose(Goal.EXPLORE, f"{share:.0%} of {budget.loss:g}")
             if not any(trial.purpose == label for trial in trials):
                 plan = self._solve(latency, trials, (), share)
                 if plan is not None and plan not in settled and plan not in running:
@@ -104,10 +102,8 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         self, latency: LatencyModel, trials: Sequence[Trial], running: Sequence[Plan], aim: float
     ) -> Plan | None:
         observed = self._screened | {trial.plan: self._budget.used(m.loss) for trial, m in measured(trials)}
-        noise = fit_noise(self._guide.structure(), list(observed.items()))
-        return solve(
-            self._guide.structure(), latency, noise, aim**2, taken=running, failed=[t.plan for t in trials if t.error]
-        )
+        graph, failed = self._analyzer.cost_graph(), [trial.plan for trial in trials if trial.error]
+        return solve(graph, latency, fit_noise(graph, list(observed.items())), aim**2, taken=running, failed=failed)
 
     def _survives_screen(self, plan: Plan, trials: Sequence[Trial]) -> bool:
         """Screening ends if it turns out to take longer than a trial."""

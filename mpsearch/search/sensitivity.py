@@ -8,45 +8,35 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mpsearch.model import weights
-from mpsearch.quantize.placement import Layout, Site
+from mpsearch.quantize.context import QuantizationContext, QuantizationPoint
 
 MAX_PROBES = 96
-Sensitivity = dict[Site, float]
-Probe = Callable[[Sequence[Sequence[Site]]], Sequence[float]]  # the noise that each group of sources adds alone
+Sensitivity = dict[QuantizationPoint, float]
+Probe = Callable[[Sequence[Sequence[QuantizationPoint]]], Sequence[float]]  # the noise that each group adds alone
 
 
-def eight_bit_sites(layout: Layout) -> list[Site]:
-    """Every site that some INT8 plan could use, in running order."""
-    table = layout.scales.table
-    layers = [
-        name
-        for name, node in layout.network.layers.items()
-        if layout.calibrated(node) and (name in table.weight_levels or weights.kind(node) == "attention")
-    ]
-    plan = dict.fromkeys(layout.network.layers, "fp32") | dict.fromkeys(layers, "int8")
-    return list(layout.place(plan).sites)  # type: ignore[arg-type]
-
-
-def own_noise(layout: Layout, source: Site) -> float:
-    scales = layout.scales
+def own_noise(context: QuantizationContext, source: QuantizationPoint) -> float:
+    scales = context.scales
     noise = (
         scales.tensor_noise(source.name) if source.kind == "tensor" else float(scales.table.weight_noise[source.name])
     )
     return max(noise, 1e-10)
 
 
-def groups(layout: Layout) -> list[list[Site]]:
+def groups(context: QuantizationContext) -> list[list[QuantizationPoint]]:
     """Each input is a group, since the first layer's precision hangs on it. Other groups end at a rounded tensor."""
-    sources = {source for site in eight_bit_sites(layout) for source in layout.noise_sources(site)}
+    sources = {source for point in context.int8_points() for source in context.noise_sources(point)}
     found = [
-        [Site("tensor", tensor.name)]
-        for tensor in layout.network.graph.inputs
-        if Site("tensor", tensor.name) in sources
+        [QuantizationPoint("tensor", tensor.name)]
+        for tensor in context.network.graph.inputs
+        if QuantizationPoint("tensor", tensor.name) in sources
     ]
     steps = []
-    for name, node in layout.units.items():
-        own = [Site("weights", name), *(Site("tensor", tensor.name) for tensor in layout.outputs(node))]
+    for name, node in context.units.items():
+        own = [
+            QuantizationPoint("weights", name),
+            *(QuantizationPoint("tensor", tensor.name) for tensor in context.outputs(node)),
+        ]
         if step := [source for source in own if source in sources]:
             steps.append(step)
     for part in np.array_split(np.arange(len(steps)), min(len(steps), MAX_PROBES)) if steps else ():
@@ -54,11 +44,11 @@ def groups(layout: Layout) -> list[list[Site]]:
     return found
 
 
-def measure_sensitivity(layout: Layout, probe: Probe) -> Sensitivity:
+def measure_sensitivity(context: QuantizationContext, probe: Probe) -> Sensitivity:
     sensitivity: Sensitivity = {}
-    parts = groups(layout)
+    parts = groups(context)
     for group, noise in zip(parts, probe(parts) if parts else (), strict=True):
-        own = np.array([own_noise(layout, source) for source in group])
+        own = np.array([own_noise(context, source) for source in group])
         sensitivity.update(
             zip(group, (np.nan_to_num(noise, nan=1e6, posinf=1e6) * own / own.sum()).tolist(), strict=True)
         )

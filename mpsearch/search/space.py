@@ -2,27 +2,27 @@
 
 from collections.abc import Collection, Mapping
 
+from mpsearch.config.plan import PRECISIONS, Plan, Precision
 from mpsearch.errors import InputError
-from mpsearch.plan import PRECISIONS, Plan, Precision
-from mpsearch.quantize.placement import Layout
+from mpsearch.quantize.context import QuantizationContext
 
 Space = Mapping[str, tuple[Precision, ...]]
 
 
-def check_possible(layout: Layout, wanted: Mapping[str, Precision]) -> None:
+def check_possible(context: QuantizationContext, wanted: Mapping[str, Precision]) -> None:
     for name, precision in wanted.items():
-        if name in layout.network.layers and (obstacle := layout.obstacle(name, precision)):
-            possible = ", ".join(other for other in PRECISIONS if not layout.obstacle(name, other))
+        if name in context.network.layers and (obstacle := context.obstacle(name, precision)):
+            possible = ", ".join(other for other in PRECISIONS if not context.obstacle(name, other))
             raise InputError(f"Layer '{name}' cannot be {precision}: {obstacle}. It can be {possible}.")
 
 
-def make_space(layout: Layout, allowed: Collection[Precision], pins: Mapping[str, Precision]) -> Space:
-    check_possible(layout, pins)
+def make_space(context: QuantizationContext, allowed: Collection[Precision], pins: Mapping[str, Precision]) -> Space:
+    check_possible(context, pins)
     return {
         name: (pins[name],)
         if name in pins
-        else tuple(p for p in PRECISIONS if (p == "fp32" or p in allowed) and not layout.obstacle(name, p))
-        for name in layout.network.layers
+        else tuple(p for p in PRECISIONS if (p == "fp32" or p in allowed) and not context.obstacle(name, p))
+        for name in context.network.layers
     }
 
 

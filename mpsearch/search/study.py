@@ -17,10 +17,10 @@ import sqlalchemy as sql
 from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
 from optuna.trial import FrozenTrial, TrialState
 
+from mpsearch.config.plan import Plan
 from mpsearch.errors import InputError, MpsearchError
+from mpsearch.evaluate.budget import Budget
 from mpsearch.files import FORMAT_VERSION, check_format
-from mpsearch.plan import Plan
-from mpsearch.search.budget import Budget
 from mpsearch.search.trial import Trial, plan_of
 
 LOCAL_NAME = "mpsearch"
@@ -35,9 +35,6 @@ SHARED = sql.Table(
     sql.Column("name", sql.String(64), primary_key=True),
     sql.Column("content", sql.LargeBinary, nullable=False),
 )
-
-optuna.logging.set_verbosity(optuna.logging.ERROR)
-warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning, module="mpsearch|optuna")
 
 
 class DamagedStudyError(InputError):
@@ -70,6 +67,19 @@ def server_url(text: str) -> sql.URL:
 
 
 @contextmanager
+def quiet_optuna() -> Iterator[None]:
+    """Optuna announces every study and trial. The caller's own settings come back afterwards."""
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+@contextmanager
 def storage_errors() -> Iterator[None]:
     """One message for a full disk or a lost server. Optuna raises errors of its own while it handles the first."""
     try:
@@ -91,6 +101,20 @@ def _retry(study: optuna.Study, trial: FrozenTrial) -> None:
     """A trial has a purpose once its whole plan is stored. Before that, there is nothing to try again."""
     if "purpose" in trial.user_attrs:
         RetryHeartbeatStaleTrialCallback(max_retry=MAX_RETRIES)(study, trial)
+
+
+def limits(budget: Budget) -> list[float | None]:
+    return [budget.loss, budget.class_loss]
+
+
+def _restated(trial: FrozenTrial, budget: Budget) -> FrozenTrial:
+    if (found := Trial.parse(trial).measurement) is None:
+        return trial
+    kept = {key: getattr(trial, key) for key in ("values", "params", "distributions", "user_attrs")}
+    kept["system_attrs"] = {key: value for key, value in trial.system_attrs.items() if CONSTRAINT not in key}
+    restated = optuna.trial.create_trial(**kept, constraints={CONSTRAINT: budget.used(found.loss) - 1})
+    restated.datetime_start, restated.datetime_complete = trial.datetime_start, trial.datetime_complete
+    return restated
 
 
 class Study:
@@ -156,29 +180,34 @@ class Study:
         """A folder's copy of a shared study is a record, and not one to resume."""
         return {"seed": "0"} | (self.identity or {}) | {"copy of": self.name}
 
-    def copy_to(self, path: Path) -> None:
-        """A shared study's trials, so that a run's folder is whole without the server."""
-        with closing(Study(path, "empty")) as copy:
-            optuna.copy_study(
-                from_study_name=self.name, from_storage=self.storage, to_storage=copy.storage, to_study_name=LOCAL_NAME
-            )
-            copied = optuna.load_study(study_name=LOCAL_NAME, storage=copy.storage)
-            copied.set_user_attr("identity", self.identity_of_copy)
-            optuna.delete_study(study_name="empty", storage=copy.storage)
+    def copy_to(self, path: Path, budget: Budget) -> None:
+        """With each trial's constraint restated for this budget, which Optuna cannot do to a finished trial. A shared
+        study's trials are copied so that a run's folder is whole without the server."""
+        with closing(Study(path)) as copy:
+            copy.optuna.set_metric_names(self.optuna.metric_names or ["loss", "latency (ms)"])
+            notes = self.optuna.user_attrs | {"budget": limits(budget)}
+            for key, value in (notes | {"identity": self.identity_of_copy} if self.shared else notes).items():
+                copy.optuna.set_user_attr(key, value)
+            copy.optuna.add_trials(_restated(trial, budget) for trial in self.optuna.trials)
+            with self._engine.connect() as source, copy._engine.begin() as target:
+                for row in () if self.shared else source.execute(SHARED.select()).mappings():
+                    target.execute(SHARED.insert().values(row))
 
-    def adopt(self, identity: Mapping[str, str], loss_name: str) -> None:
+    def adopt(self, identity: Mapping[str, str], loss_name: str, budget: Budget) -> None:
         """Stamps a new study with what it measures, and refuses to join one that measures something else."""
         with self.exclusive():
             if self.identity is None and not self.optuna.trials:
                 self.optuna.set_metric_names([loss_name, "latency (ms)"])
                 self.optuna.set_user_attr("format_version", FORMAT_VERSION)
                 self.optuna.set_user_attr("identity", dict(identity))
+                self.optuna.set_user_attr("budget", limits(budget))
         theirs = {"seed": identity["seed"]} | (self.identity or {})  # version 0.1 did not store it
         if differing := [key for key in identity if theirs.get(key) != identity[key]]:
-            detail = f" It has {theirs.get('runtime')}, and this is {identity['runtime']}." * ("runtime" in differing)
+            detail = f" It has {theirs.get('runtime')}, and this is {identity['runtime']}."
             raise InputError(
                 f"The study '{self.name}' was measured with other {' and '.join(differing)}, "
-                f"so this run cannot join it.{detail} Match them, or name a new study with `study:`."
+                f"so this run cannot join it.{detail if 'runtime' in differing else ''} Match them, or name a new "
+                "study with `study:`."
             )
 
     def once(self, name: str, make: Callable[[], bytes]) -> bytes:
@@ -206,34 +235,6 @@ class Study:
 
     def pending(self, handle: optuna.Study, state: TrialState) -> list[Plan]:
         return [plan_of(trial) for trial in handle.get_trials(deepcopy=False, states=(state,))]
-
-    def recover(self, budget: Budget) -> None:
-        """Retries what a killed run left unfinished, and restates the constraint if the budget has changed."""
-        for trial in () if self.shared else self.optuna.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
-            self.optuna.tell(trial.number, state=TrialState.FAIL)
-        wanted = [budget.loss, budget.class_loss]
-        if self.optuna.user_attrs.get("budget") != wanted:
-            # Optuna has no call that changes a finished trial.
-            update = sql.text(
-                "UPDATE trial_system_attributes SET value_json = :value WHERE key = :key AND trial_id IN ("
-                "SELECT trial_id FROM trials JOIN studies USING (study_id) "
-                "WHERE study_name = :study AND number = :number)"
-            )
-            rows = [
-                {
-                    "value": json.dumps(budget.used(t.measurement.loss) - 1),
-                    "key": f"constraints:{CONSTRAINT}",
-                    "study": self.name,
-                    "number": t.number,
-                }
-                for t in self.trials()
-                if t.measurement
-            ]
-            with self._engine.begin() as connection:
-                for row in rows:
-                    connection.execute(update, row)
-            self.optuna.set_user_attr("budget", wanted)
-            self.optuna = self.handle(self.optuna.sampler)
 
     def wait(self, handle: optuna.Study) -> None:
         time.sleep(0.3)

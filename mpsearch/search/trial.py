@@ -1,19 +1,29 @@
 """A finished trial, as it is stored in Optuna and read back."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from optuna.trial import FrozenTrial
 
-from mpsearch.data.score import Loss
+from mpsearch.config.plan import Plan, describe
+from mpsearch.evaluate.attribution import Profile
+from mpsearch.evaluate.budget import Budget, Loss
+from mpsearch.evaluate.evaluator import Measurement
+from mpsearch.evaluate.worker import Latency
 from mpsearch.files import digest
-from mpsearch.plan import Plan
-from mpsearch.search.budget import Budget
-from mpsearch.targets.attribution import Profile
-from mpsearch.targets.bench import Latency
+from mpsearch.search.states import Purpose
 
 MAX_PARAMETER = 512  # characters in Optuna's column
+# The keys of a stored measurement. Renaming a field must not rename these.
+STORED = {
+    "latency": ("ms", "low", "high"),
+    "profile": ("built", "ms", "conversions_ms", "crossing_ms"),
+    "loss": (
+        *("value", "low", "high", "error", "images", "outputs", "label_free", "with_masks", "score", "fp32_score"),
+        *(key + end for key in ("worst_class", "any_class", "class_share", "values") for end in ("", "_error")),
+    ),
+}
 
 
 def parameter(layer: str) -> str:
@@ -26,28 +36,16 @@ def plan_of(trial: FrozenTrial) -> Plan:
     return Plan({long_names.get(name, name): precision for name, precision in trial.params.items()})
 
 
-@dataclass(frozen=True)
-class Measurement:
-    latency: Latency
-    loss: Loss
-    profile: Profile
-    stopped_early: bool = False
-
-    def stored(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def parse(cls, stored: dict[str, Any]) -> "Measurement":
-        return cls(
-            Latency(**stored["latency"]), Loss(**stored["loss"]), Profile(**stored["profile"]), stored["stopped_early"]
-        )
+def stored(measurement: Measurement) -> dict[str, Any]:
+    parts = {part: {key: getattr(getattr(measurement, part), key) for key in keys} for part, keys in STORED.items()}
+    return parts | {"stopped_early": measurement.stopped_early}
 
 
 @dataclass(frozen=True)
 class Trial:
     number: int
     plan: Plan
-    purpose: str
+    purpose: Purpose
     measurement: Measurement | None
     error: str | None
     # `seconds` from the start of its command to its end, and its own `planning_seconds` and `measuring_seconds`
@@ -55,23 +53,25 @@ class Trial:
 
     @classmethod
     def parse(cls, trial: FrozenTrial) -> "Trial":
-        notes = trial.user_attrs
-        measurement = Measurement.parse(notes["measurement"]) if trial.values else None
-        return cls(
-            trial.number,
-            plan_of(trial),
-            notes.get("purpose", ""),
-            measurement,
-            notes.get("error"),
-            notes.get("times", {}),
-        )
+        notes, measurement = trial.user_attrs, None
+        if trial.values:
+            own = notes["measurement"]
+            parts = Latency(**own["latency"]), Loss(**own["loss"]), Profile(**own["profile"])
+            measurement = Measurement(*parts, own["stopped_early"])
+        purpose = Purpose.parse(notes.get("purpose", ""))
+        return cls(trial.number, plan_of(trial), purpose, measurement, notes.get("error"), notes.get("times", {}))
 
     def passes(self, budget: Budget) -> bool:
-        return (
-            self.measurement is not None
-            and not self.measurement.stopped_early
-            and budget.used(self.measurement.loss) <= 1
-        )
+        found = self.measurement
+        return found is not None and not found.stopped_early and budget.used(found.loss) <= 1
+
+    def line(self, budget: Budget) -> str:
+        result = f"failed: {self.error}"
+        if found := self.measurement:
+            verdict = "ok" if self.passes(budget) else "over" if budget.used(found.loss, 0) > 1 else "too close"
+            verdict = f"over after {found.loss.images} images" if found.stopped_early else verdict
+            result = f"{found.latency.ms:8.3f} ms  loss {found.loss.value:7.4f}  {verdict}"
+        return f"Trial {self.number:<3} {describe(self.plan.counts()):<26} {result}"
 
 
 def measured(trials: Iterable[Trial]) -> list[tuple[Trial, Measurement]]:

@@ -11,7 +11,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from mpsearch import InputError
 from mpsearch.data.images import decode
-from mpsearch.model.inputs import resolve_inputs
+from mpsearch.evaluate.metrics.miou import AGAINST_MASKS
+from mpsearch.graph.inputs import resolve_inputs
 from tests.scenes import save, task_of
 from tests.support import parse
 
@@ -132,7 +133,7 @@ def test_masks_line_up_with_turned_pictures(suffix, orientation, drawn_on):
         save(f"m/a.{suffix}", mask, exif=exif)
     task = read(masks="m", divide_by=1)
     assert np.array_equal(task.feed["x"][0].transpose(1, 2, 0), BYTES)
-    assert np.array_equal(task.metric.truth(0, 0), MASK)
+    assert np.array_equal(task.metric.expected(0, 0, AGAINST_MASKS), MASK)
 
 
 @pytest.mark.parametrize("orientation", range(5, 9))
@@ -140,7 +141,7 @@ def test_a_mask_drawn_on_a_sideways_tiff_turns_with_it(orientation):
     exif, image = oriented(BYTES, orientation)
     save("i/a.tif", image, exif=exif)
     save("m/a.png", oriented(MASK, orientation)[1])
-    assert np.array_equal(read(masks="m").metric.truth(0, 0), MASK)
+    assert np.array_equal(read(masks="m").metric.expected(0, 0, AGAINST_MASKS), MASK)
 
 
 def test_pad_keeps_the_picture_at_the_top_left():
@@ -148,7 +149,9 @@ def test_pad_keeps_the_picture_at_the_top_left():
     save("m/a.png", MASK[:, :20])
     task = read(masks="m", resize="pad", divide_by=1)
     assert np.array_equal(task.feed["x"][0, :, :, :20], BYTES[:, :20].transpose(2, 0, 1))
-    assert np.array_equal(task.metric.truth(0, 0), np.pad(MASK[:, :20], [(0, 0), (0, 12)], constant_values=2))
+    assert np.array_equal(
+        task.metric.expected(0, 0, AGAINST_MASKS), np.pad(MASK[:, :20], [(0, 0), (0, 12)], constant_values=2)
+    )
 
 
 @pytest.mark.parametrize("writer", [np.savez, np.savez_compressed, np.save])
@@ -185,4 +188,4 @@ def test_generators_may_refill_one_buffer(wrap):
     for index in range(20):
         assert np.array_equal(task.samples.feed([index])["x"][0], images[index])
         assert np.array_equal(task.calibration.feed([index])["x"][0], -images[index])
-        assert np.array_equal(task.metric.truth(index, 0), masks[index])
+        assert np.array_equal(task.metric.expected(index, 0, AGAINST_MASKS), masks[index])

@@ -9,7 +9,7 @@ import pytest
 
 import mpsearch
 from mpsearch import InputError
-from mpsearch.search.budget import Budget
+from mpsearch.evaluate.metrics.miou import AGAINST_FP32
 from tests.scenes import colour_model, loss_of, scenes, task_of
 
 DATA = scenes()
@@ -39,7 +39,7 @@ def test_multilabel_masks_have_a_band_for_each_channel():
     model = colour_model("c = Conv(s, w) y = Sigmoid(c)", **NESTED)
     free = task_of(model, IMAGES)
     loss_of(free, dict)
-    masks = [free.metric.reference(index, 0).transpose(1, 2, 0) for index in range(18)]
+    masks = [free.metric.expected(index, 0, AGAINST_FP32).transpose(1, 2, 0) for index in range(18)]
     task = task_of(model, IMAGES | {"masks": masks}, outputs={"y": "multilabel"})
     assert loss_of(task, without_last_channel).with_masks == pytest.approx(1 / 3)
 
@@ -81,12 +81,12 @@ def test_values_beside_masks_have_a_budget_of_their_own():
     task = task_of(two_heads("depth"), DATA, outputs={"depth": "values"}, max_loss=0.1)
     loss = loss_of(task, lambda outputs: outputs | {"depth": outputs["depth"] * 1.2})
     assert loss.value == 0
-    assert Budget.of(task.experiment, task.metric).used(loss, margin=0) == pytest.approx(2)
+    assert task.metric.budget(task.experiment).used(loss, margin=0) == pytest.approx(2)
 
 
 def test_a_kept_output_is_not_scored():
     task = task_of(two_heads(), DATA, outputs={"aux": "keep"})
-    assert list(task.fp32) == ["y", "aux"]
+    assert list(task.dataset.fp32) == ["y", "aux"]
     assert loss_of(task, lambda outputs: outputs | {"aux": -outputs["aux"]}).label_free == 0
 
 

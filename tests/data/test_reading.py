@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from mpsearch import InputError
-from mpsearch.data.reference import check_reference
+from mpsearch.evaluate.metrics.miou import AGAINST_MASKS
+from mpsearch.evaluate.metrics.mismatch import check_meaning
 from tests.scenes import save, task_of
 from tests.support import execute, parse
 
@@ -27,7 +28,7 @@ def read(data, model=None, classes=2, **more):
 def assert_clean(task, picture=PICTURE):
     assert len(task.samples) == 1
     np.testing.assert_allclose(task.feed["x"][0].transpose(1, 2, 0), picture / 255, atol=1e-6)
-    assert np.array_equal(task.metric.truth(0, 0), MASK)
+    assert np.array_equal(task.metric.expected(0, 0, AGAINST_MASKS), MASK)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,9 @@ def test_mask_formats(mask, settings):
 def test_255_is_ignored_beside_real_classes():
     save("i/a.png", PICTURE)
     save("m/a.png", np.where(PICTURE[..., 0] > 200, 255, MASK).astype(np.uint8))
-    assert np.array_equal(read({"images": "i", "masks": "m"}).metric.truth(0, 0) == 2, PICTURE[..., 0] > 200)
+    assert np.array_equal(
+        read({"images": "i", "masks": "m"}).metric.expected(0, 0, AGAINST_MASKS) == 2, PICTURE[..., 0] > 200
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,7 +155,9 @@ def test_letterbox_pads_the_image_and_ignores_the_bars():
     task = read({"images": "i", "masks": "m"}, input={"resize": "letterbox", "color": "bgr", "divide_by": 1})
     assert np.array_equal(task.feed["x"][0, ::-1, :, 4:-4], PICTURE[:, 4:-4].transpose(2, 0, 1))
     assert (task.feed["x"][..., :4] == 114).all()
-    assert np.array_equal(task.metric.truth(0, 0), np.pad(MASK[:, 4:-4], [(0, 0), (4, 4)], constant_values=2))
+    assert np.array_equal(
+        task.metric.expected(0, 0, AGAINST_MASKS), np.pad(MASK[:, 4:-4], [(0, 0), (4, 4)], constant_values=2)
+    )
 
 
 def test_a_grey_uint8_channels_last_model_gets_raw_pixels():
@@ -178,7 +183,7 @@ def test_a_reference_that_any_plan_would_match_is_refused(scores, message):
     save("i/a.png", PICTURE)
     save("m/a.png", MASK)
     task = read({"images": "i", "masks": "m"}, input={"mean": 0.5})
-    outputs = {"y": execute(task.plain.serialize(), task.feed)[0] if scores is None else scores}
-    task.metric.remember(0, outputs)
+    outputs = {"y": execute(task.prepared.serialize(), task.feed)[0] if scores is None else scores}
+    task.metric.remember(outputs, task.metric.sample(0))
     with pytest.raises(InputError, match=message):
-        check_reference(task.metric, [0], task.metric.tally(0, outputs)[None])
+        check_meaning(task.metric, task.metric.measure(outputs, task.metric.sample(0)).counts)

@@ -6,16 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpsearch import InputError, yamlfile
-from mpsearch.experiment import Calibration, Experiment
-from mpsearch.model.prepare import relative_error
-from mpsearch.model.source import load_source
+from mpsearch import InputError
+from mpsearch.config import yamlfile
+from mpsearch.config.experiment import Calibration, Experiment
+from mpsearch.evaluate.task import load_task
+from mpsearch.graph.prepare import relative_error
+from mpsearch.graph.source import load_source
 from mpsearch.quantize import rounding, table
 from mpsearch.quantize.calibrate import cached_table
 from mpsearch.quantize.histogram import Histogram, bin_counts
-from mpsearch.quantize.write import write
-from mpsearch.task import load_task
-from tests.support import CPU, GPU, everywhere, execute, laid_out, parse
+from tests.support import CPU, GPU, everywhere, execute, laid_out, parse, write
 
 
 def histogram(*batches):
@@ -59,9 +59,9 @@ def test_equalizing_rescues_uneven_channels():
     model = parse("(float[1,4,16,16] x) => (float y)", "a = Conv(x, w) r = Relu(a) y = Conv(r, v)", w=first, v=second)
     errors = []
     for equalize in (True, False):
-        layout, feed = laid_out(model, CPU, settings=Calibration(equalize=equalize))
+        context, feed = laid_out(model, CPU, settings=Calibration(equalize=equalize))
         errors.append(
-            relative_error(execute(write(layout, everywhere(layout, "int8")), feed)[0], execute(model, feed)[0])
+            relative_error(execute(write(context, everywhere(context, "int8")), feed)[0], execute(model, feed)[0])
         )
     assert errors[0] < errors[1] / 3
 
@@ -72,8 +72,8 @@ def test_equalizing_rescues_tokens_with_an_outlying_channel():
     model = parse("(float[1,64,32] x) => (float y)", "n = LayerNormalization(x, g, b) y = MatMul(n, w)", **numbers)
     errors = {}
     for equalize, precision in ((True, "fp32"), (True, "int8"), (False, "int8")):
-        layout, feed = laid_out(model, CPU, settings=Calibration(equalize=equalize))
-        (found,) = execute(write(layout, everywhere(layout, precision)), feed)
+        context, feed = laid_out(model, CPU, settings=Calibration(equalize=equalize))
+        (found,) = execute(write(context, everywhere(context, precision)), feed)
         errors[equalize, precision] = relative_error(found, execute(model, feed)[0])
     assert errors[True, "fp32"] < 1e-5
     assert errors[True, "int8"] < errors[False, "int8"] / 3
@@ -84,18 +84,18 @@ def test_only_layers_that_overflow_are_kept_from_fp16():
     big, small = ((random.normal(size=(8, 8, 1, 1)) * scale).astype("f") for scale in (1e4, 1e-4))
     body = "a = Conv(x, w) r = Relu(a) b = Conv(r, big) s = Relu(b) c = Conv(s, small) t = Relu(c) y = Conv(t, w)"
     model = parse("(float[1,8,16,16] x) => (float y)", body, w=(8, 8, 1, 1), big=big, small=small)
-    layout, feed = laid_out(model, GPU)
-    plan = everywhere(layout, "fp16")
+    context, feed = laid_out(model, GPU)
+    plan = everywhere(context, "fp16")
     assert list(plan.values()) == ["fp16", "fp32", "fp32", "fp16"]
-    assert layout.place(plan).precisions["Relu_1"] == "fp32"
-    assert relative_error(execute(write(layout, plan), feed)[0], execute(model, feed)[0]) < 5e-3
+    assert context.place(plan).precisions["Relu_1"] == "fp32"
+    assert relative_error(execute(write(context, plan), feed)[0], execute(model, feed)[0]) < 5e-3
 
 
 def test_a_table_is_reused_only_for_the_same_model_data_and_preprocessing(small, tmp_path_factory):
     def tables_after(paired=False, **changes):
         experiment = yamlfile.load(small(**changes), Experiment)
         task = load_task(experiment, load_source(experiment.model), tmp_path_factory.mktemp("scratch"))
-        cached_table(task.plain, task.samples, range(4), experiment.calibration, task.known, paired=paired)
+        cached_table(task.prepared, task.samples, range(4), experiment.calibration, task.known, paired=paired)
         return len(list(Path("calib").glob("table-*")))
 
     assert tables_after() == tables_after() == tables_after(calibration={"method": "entropy"}) == 1
@@ -113,4 +113,4 @@ def test_a_table_is_reused_only_for_the_same_model_data_and_preprocessing(small,
 def test_a_newer_table_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(table, "FORMAT_VERSION", 7)
     with pytest.raises(InputError, match="format version 7"):
-        table.Table.parse(table.Table().serialize(), "t.npz")
+        table.CalibrationTable.parse(table.CalibrationTable().serialize(), "t.npz")

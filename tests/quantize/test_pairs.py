@@ -10,13 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpsearch.model.prepare import relative_error
+from mpsearch.backends.onnxruntime.processor import saturates
+from mpsearch.graph.prepare import relative_error
 from mpsearch.quantize import rounding
-from mpsearch.quantize.rules import Form
+from mpsearch.quantize.capabilities import QuantizerConfig
 from mpsearch.quantize.scales import Scales
-from mpsearch.quantize.write import write
-from mpsearch.targets.processor import saturates
-from tests.support import CPU, GPU, everywhere, execute, laid_out, parse
+from tests.support import CPU, GPU, everywhere, execute, laid_out, parse, write
 
 # The input's shape, the layer, and its weights' shape.
 LAYERS = [
@@ -60,11 +59,11 @@ def test_the_bound_costs_little_and_another_targets_table_is_made_to_fit():
     model = parse("(float[1,32,16,16] x) => (float y)", "y = Conv(x, w)", w=(16, 32, 1, 1))
     mixing = random.normal(size=(32, 4))
     items = [{"x": np.tensordot(mixing, random.normal(size=(4, 16, 16)), 1)[None].astype("f")} for _ in range(8)]
-    own, other = (laid_out(model, rules, items)[0].scales for rules in (CPU, GPU))
+    own, other = (laid_out(model, capabilities, items)[0].scales for capabilities in (CPU, GPU))
     (node,) = own.network.layers.values()
     bounded, free, refitted = (
-        scales.weights(node, "int8", Form())
-        for scales in (own, other, Scales(other.network, other.table, other.settings, unsigned=True))
+        scales.weights(node, "int8", QuantizerConfig())
+        for scales in (own, other, Scales(other.network, other.table, other.settings, own.scheme))
     )
     assert [rounding.saturates(rounded.levels) for rounded in (bounded, free, refitted)] == [False, True, False]
     errors = [
@@ -82,9 +81,9 @@ def test_every_kind_of_layer_is_right_without_vnni():
     for number, (shape, layer, kernel) in enumerate(LAYERS):
         model = parse(f"(float[{shape}] x) => (float y)", f"y = {layer}", w=random.uniform(0.7, 1, kernel).astype("f"))
         items = [{"x": random.uniform(0.8, 1, tuple(map(int, shape.split(",")))).astype("f")} for _ in range(4)]
-        layout, feed = laid_out(model, CPU, items)
+        context, feed = laid_out(model, CPU, items)
         for name, options in ((f"{number}-padded", CPU.options), (f"{number}", ())):
-            variant = layout.with_options(options)
+            variant = context.with_options(options)
             Path(f"{name}.onnx").write_bytes(write(variant, everywhere(variant, "int8")).SerializeToString())
             np.save(name, feed["x"])
             expected[name] = execute(model, feed)[0]

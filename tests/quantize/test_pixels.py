@@ -5,16 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpsearch.experiment import Calibration
-from mpsearch.model.prepare import relative_error
+from mpsearch.config.experiment import Calibration
+from mpsearch.graph.editor import export
+from mpsearch.graph.prepare import relative_error
+from mpsearch.quantize.capabilities import QuantizerConfig
 from mpsearch.quantize.pixels import Pixels
-from mpsearch.quantize.rules import Form
 from mpsearch.quantize.simulate import GATES, gated
-from mpsearch.quantize.write import write
-from mpsearch.search.sensitivity import eight_bit_sites
-from tests.support import CPU, GPU, everywhere, execute, laid_out, parse
+from tests.support import CPU, GPU, everywhere, execute, laid_out, parse, write
 
-SIGNED = replace(GPU, forms={("int8", "conv"): Form()}, options=frozenset())
+SIGNED = replace(GPU, configs={("int8", "conv"): QuantizerConfig()}, options=frozenset())
 NORMALIZATIONS = [
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     (0.5, 0.5),
@@ -49,15 +48,16 @@ def test_an_int8_layer_reads_a_picture_without_rounding_it(mean, std, attributes
     pictures = (random.integers(0, 256, (8, 1, 16, 16, 3)) / 255 - mean) / std
     items = [{"x": picture.transpose(0, 3, 1, 2).astype("f")} for picture in pictures]
 
-    def error(rules, **settings):
+    def error(capabilities, **settings):
         """Against the simulated layer, with only its weights and its output rounded."""
-        layout, feed = laid_out(model, rules, items, settings=Calibration(**settings))
-        sites = eight_bit_sites(layout)
-        gates = np.array([site.kind != "read" for site in sites])
-        (built,) = execute(write(layout, everywhere(layout, "int8")), feed, optimize=rules.unsigned)
+        context, feed = laid_out(model, capabilities, items, settings=Calibration(**settings))
+        points = context.int8_points()
+        gates = np.array([point.kind != "read" for point in points])
+        (built,) = execute(write(context, everywhere(context, "int8")), feed, optimize=capabilities is CPU)
         assert relative_error(built, execute(model, feed)[0]) < 0.03
         return relative_error(
-            built[..., 1:-1, 1:-1], execute(gated(layout, sites), feed | {GATES: gates})[0][..., 1:-1, 1:-1]
+            built[..., 1:-1, 1:-1],
+            execute(export(gated(context, points).tidy()), feed | {GATES: gates})[0][..., 1:-1, 1:-1],
         )
 
     assert error(SIGNED) < 1e-5

@@ -11,10 +11,10 @@ import sqlalchemy
 from optuna.trial import TrialState
 
 import mpsearch
-from mpsearch import pipeline
-from mpsearch.search.judge import Judge
+from mpsearch.evaluate.evaluator import Evaluator
+from mpsearch.evaluate.worker import DeviceWorker
+from mpsearch.runs import steps
 from mpsearch.search.study import Study, server_url
-from mpsearch.targets.bench import Bench
 from tests.support import MPSEARCH, cli
 
 URL = os.environ.get("MPSEARCH_TEST_POSTGRES")
@@ -74,11 +74,15 @@ def test_guided_workers_propose_different_plans(small):
 def test_local_workers_share_the_trials(small, monkeypatch):
     with pytest.raises(mpsearch.InputError, match="a GPU for each"):
         mpsearch.run(small(), workers=2)
-    measure, benches = Judge.measure, set()
-    monkeypatch.setattr(pipeline, "more_benches", lambda first, _: [Bench(first.library, first.settings)])
-    monkeypatch.setattr(Judge, "measure", lambda judge, *more: benches.add(judge.bench) or measure(judge, *more))
+    measure, further = Evaluator.measure, set()
+    monkeypatch.setattr(
+        steps, "more_workers", lambda first, _: [DeviceWorker(first.provider, first.library, first.settings)]
+    )
+    monkeypatch.setattr(
+        Evaluator, "measure", lambda evaluator, *more: further.add(evaluator.worker) or measure(evaluator, *more)
+    )
     result = mpsearch.run(small(search={"sampler": "tpe", "trials": 8}), workers=2)
-    assert (len(benches), len(result.trials)) == (2, 8)
+    assert (len(further), len(result.trials)) == (2, 8)
 
 
 @pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
@@ -86,17 +90,17 @@ def test_a_worker_outlives_being_given_up_and_a_trial_without_a_heartbeat(small,
     model = onnx.load("model.onnx")
     next(node for node in model.graph.node if node.op_type == "Conv").name = long = "layer/" * 100
     onnx.save(model, "model.onnx")
-    name, measure, calls = uuid.uuid4().hex, Judge.measure, []
+    name, measure, calls = uuid.uuid4().hex, Evaluator.measure, []
 
-    def given_up(judge, *arguments):
+    def given_up(evaluator, *arguments):
         if not calls:
             other = Study(server_url(URL), name).optuna
             other.tell(0, state=TrialState.FAIL)  # as another worker does after a silence
             other.ask()  # and then dies at once
         calls.append(1)
-        return measure(judge, *arguments)
+        return measure(evaluator, *arguments)
 
-    monkeypatch.setattr(Judge, "measure", given_up)
+    monkeypatch.setattr(Evaluator, "measure", given_up)
     monkeypatch.setattr("mpsearch.search.study.GRACE_SECONDS", 5)
     result = mpsearch.run(small(storage=URL, study=name, search={"trials": 2}))
     assert [trial.state for trial in result.study.trials] == [TrialState.FAIL] * 2 + [TrialState.COMPLETE] * 2

@@ -1,17 +1,18 @@
 import pytest
 
-from mpsearch.data.score import Loss
-from mpsearch.plan import Plan
-from mpsearch.search.budget import Budget
-from mpsearch.search.trial import Measurement, Trial
+from mpsearch.config.plan import Plan
+from mpsearch.evaluate.attribution import Profile
+from mpsearch.evaluate.budget import Budget, Loss
+from mpsearch.evaluate.evaluator import Measurement
+from mpsearch.evaluate.worker import Latency
+from mpsearch.search.states import Purpose
+from mpsearch.search.trial import Trial
 from mpsearch.search.verify import short_list
-from mpsearch.targets.attribution import Profile
-from mpsearch.targets.bench import Latency
 
 
 def trial(number, ms, loss, precision="int8", purpose=""):
     measurement = Measurement(Latency(ms, ms, ms), Loss(loss, loss, loss, 0, 100), Profile({}, {}, 0))
-    return Trial(number, Plan({"layer": precision}), purpose, measurement, None)
+    return Trial(number, Plan({"layer": precision}), Purpose.parse(purpose), measurement, None)
 
 
 @pytest.mark.parametrize(("rival_ms", "expected"), [(10.3, [1, 2, 3, 5]), (11, [1, 3, 5])])

@@ -1,0 +1,161 @@
+"""A built engine: running, timing and profiling it."""
+
+import json
+import statistics
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from polygraphy.cuda import DeviceArray
+from polygraphy.datatype import DataType
+
+from mpsearch.backends import cuda
+from mpsearch.backends.interface import Kernel
+from mpsearch.backends.tensorrt import inspector
+from mpsearch.errors import BuildError
+from mpsearch.files import write_whole
+
+PROFILED_RUNS = 15
+Files = Callable[[], dict[str, bytes | str]]
+
+
+class Resident(dict[str, Any]):
+    """A feed on the GPU, freed with its last reference. Inputs that hold a shape are read on the host."""
+
+    def __init__(self, feed: Mapping[str, np.ndarray], holds_shape: Callable[[str], bool]) -> None:
+        super().__init__({name: np.ascontiguousarray(values).reshape(values.shape) for name, values in feed.items()})
+        for name, values in list(self.items()):
+            if not holds_shape(name):
+                self[name] = DeviceArray(values.shape, values.dtype).copy_from(values)
+                weakref.finalize(self, self[name].free).atexit = False
+
+
+class TensorRTEngine:
+    lanes = 1
+
+    def __init__(self, trt: Any, polygraphy: Any, content: bytes, files: Files, kernel_cache: Path | None) -> None:
+        self._trt, self._polygraphy, self.files = trt, polygraphy, files
+        # Polygraphy's loader would let the file run host code of its own.
+        if hasattr(trt, "init_libnvinfer_plugins"):
+            trt.init_libnvinfer_plugins(polygraphy.get_trt_logger(), "")
+        self._runtime = trt.Runtime(polygraphy.get_trt_logger())
+        self._engine, self._config = self._runtime.deserialize_cuda_engine(content), []
+        if self._engine is None:
+            raise BuildError("TensorRT could not read the engine")
+        if kernel_cache:
+            self._config = [self._engine.create_runtime_config()]
+            self._compiled = self._config[0].create_runtime_cache()
+            if kernel_cache.is_file():
+                self._compiled.deserialize(kernel_cache.read_bytes())
+            self._config[0].set_runtime_cache(self._compiled)
+        self._runner = self._start_runner()
+        if kernel_cache:
+            write_whole(kernel_cache, bytes(self._compiled.serialize()))
+        self._timer: tuple[Mapping[str, Any], cuda.Timer] | None = None
+
+    def _start_runner(self) -> Any:
+        context = self._engine.create_execution_context(*self._config)
+        if context is None:
+            raise BuildError("TensorRT could not create an execution context")
+        runner = self._polygraphy.TrtRunner(context)
+        runner.activate()
+        return runner
+
+    def hold(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
+        return Resident(self._narrowed(feed), self._engine.is_shape_inference_io)
+
+    def run(self, feed: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
+        self._drop_timer()
+        return self._runner.infer(self._narrowed(feed), check_inputs=False)
+
+    def _narrowed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """TensorRT 8 has no 64-bit integers, and reads such an input as a 32-bit one."""
+        return {
+            name: values.astype(np.int32)
+            if isinstance(values, np.ndarray)
+            and values.dtype == np.int64
+            and self._engine.get_tensor_dtype(name) == self._trt.int32
+            else values
+            for name, values in feed.items()
+        }
+
+    def time(self, feed: Mapping[str, Any], runs: int) -> list[float]:
+        if self._timer is None or self._timer[0] is not feed:
+            self._drop_timer()
+            self._runner.infer(dict(feed), check_inputs=False, copy_outputs_to_host=False)  # binds the addresses
+            stream = self._runner.stream.ptr
+            self._timer = feed, cuda.Timer(partial(self._runner.context.execute_async_v3, stream), stream)
+        return self._timer[1].time(runs)
+
+    def _drop_timer(self) -> None:
+        """Its graph holds the addresses of one feed."""
+        if self._timer:
+            self._timer[1].close()
+        self._timer = None
+
+    def _example(self) -> dict[str, np.ndarray]:
+        """Random inputs of the shapes that the engine was optimized for."""
+        from mpsearch.graph.inputs import random_values  # it imports onnx, which `load` does not need
+
+        engine, trt = self._engine, self._trt
+        feed = {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
+                dtype = DataType.from_dtype(engine.get_tensor_dtype(name), "tensorrt").numpy()
+                if not engine.is_shape_inference_io(name):
+                    feed[name] = random_values(engine.get_tensor_profile_shape(name, 0)[1], dtype)
+                elif hasattr(engine, "get_tensor_profile_values"):
+                    feed[name] = np.array(engine.get_tensor_profile_values(0, name)[1], dtype)
+                else:  # the older call gives only the first of them
+                    raise BuildError(f"this TensorRT does not tell the values that '{name}' takes, so omit --profile")
+        return feed
+
+    def kernels(self, feed: Mapping[str, Any] | None) -> list[Kernel]:
+        times = self._profile(feed or self._example()) if feed is not None else {}
+        reader = self._engine.create_engine_inspector()
+        return inspector.read(json.loads(reader.get_engine_information(self._trt.LayerInformationFormat.JSON)), times)
+
+    def _profile(self, feed: Mapping[str, Any]) -> dict[str, float]:
+        times = defaultdict(list)
+
+        class Profiler(self._trt.IProfiler):  # type: ignore[name-defined]
+            def report_layer_time(self, name: str, ms: float) -> None:
+                times[name].append(ms)
+
+        runner, profiler, held = self._start_runner(), Profiler(), self.hold(feed)  # a profiled context stays slower
+        runner.context.profiler = profiler
+        for _ in range(PROFILED_RUNS):
+            runner.infer(dict(held), check_inputs=False, copy_outputs_to_host=False)
+        _stop(runner)
+        return {name: statistics.median(samples) for name, samples in times.items()}
+
+    def close(self) -> None:
+        self._drop_timer()
+        _stop(self._runner)
+
+
+def _stop(runner: Any) -> None:
+    for buffer in runner.output_allocator.buffers.values():  # Polygraphy frees only those of the inputs
+        buffer.free()
+    runner.deactivate()
+
+
+class UnrunnableEngine:
+    """Built for a GPU that is not here."""
+
+    lanes = 1
+
+    def __init__(self, files: Files) -> None:
+        self.files = files
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise BuildError("this engine is for a GPU that is not here")
+
+    hold = run = time = kernels = _refuse
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""What users write: the experiment and the plan."""

@@ -1,0 +1,1 @@
+"""Building candidates in a worker process, and measuring them against FP32."""

@@ -1,0 +1,128 @@
+"""Builds candidates in a worker and measures them against FP32."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from mpsearch.backends.interface import BuildSpec
+from mpsearch.config.plan import Plan, Precision, describe
+from mpsearch.errors import BuildError, InputError
+from mpsearch.evaluate import jobs
+from mpsearch.evaluate.attribution import Profile, attribute
+from mpsearch.evaluate.bootstrap import loss_of
+from mpsearch.evaluate.budget import Budget, Loss
+from mpsearch.evaluate.task import Task
+from mpsearch.evaluate.worker import DeviceWorker, EngineHandle, Latency
+from mpsearch.graph.prepare import relative_error
+from mpsearch.quantize.context import QuantizationContext
+
+logger = logging.getLogger(__name__)
+SAME = 1e-4  # the relative error within which a target's FP32 can stand for true FP32
+TRIAL_ROUNDS = 5
+CHECKPOINTS = (12, 36)  # after this many images, a plan whose fate is clear stops
+
+
+@dataclass(frozen=True)
+class Measurement:
+    latency: Latency
+    loss: Loss
+    profile: Profile
+    stopped_early: bool = False
+
+
+class Evaluator:
+    def __init__(self, worker: DeviceWorker, task: Task) -> None:
+        self.worker, self.task = worker, task
+        self.baseline = self.build(*self.plain("fp32"), "plain FP32")  # every timing takes turns with it
+        self.truth = self.baseline  # where the reference comes from
+        self._reference: dict[int, Any] = {}
+
+    @cached_property
+    def ends(self) -> dict[str, "Evaluator"]:
+        """For the ends of a shape range, with the same engines."""
+        evaluators = {name: copy.copy(self) for name in self.task.ends}
+        for name, evaluator in evaluators.items():
+            evaluator.task, evaluator._reference = self.task.ends[name], {}
+        return evaluators
+
+    def loss(self, indices: Sequence[int], records: Sequence[Any]) -> Loss:
+        return loss_of(self.task.metric, indices, self.reference(indices), records)
+
+    def plain(self, precision: Precision) -> tuple[QuantizationContext, Plan]:
+        return self.worker.backend.plain(self.task.prepared, precision)
+
+    def build(self, context: QuantizationContext, plan: Plan, label: str) -> EngineHandle:
+        return self.worker.build(partial(self.worker.backend.lower, context, plan), label)
+
+    def check_fp32(self, indices: Sequence[int]) -> None:
+        """Stops unless the target runs the FP32 model, and FP32's answers on these images mean something. Where the
+        target's differ from ONNX Runtime's, by TF32 or a wrong kernel, ONNX Runtime's are the reference."""
+        try:
+            found = self.baseline.do(jobs.run, self.task.feed)
+        except BuildError as error:
+            raise InputError(f"{self.worker.info.library} cannot run the FP32 model: {error}") from None
+        task = self.task
+        if not all(relative_error(found[name], expected) <= SAME for name, expected in task.dataset.fp32.items()):
+            logger.info("FP32 on %s differs from true FP32, which is the reference", self.worker.info)
+            self.truth = self.worker.build(
+                lambda: BuildSpec(task.prepared.serialize(), {}, profiled=False, on_cpu=True)
+            )
+        task.metric.check(task.dataset, indices, self.reference(indices))
+
+    def reference(self, indices: Sequence[int]) -> list[Any]:
+        """FP32's records. It runs once on each image, and its answers are kept for scoring others."""
+        if new := [index for index in indices if index not in self._reference]:
+            self._reference.update(zip(new, self._measure(self.truth, new, is_reference=True), strict=True))
+        return [self._reference[index] for index in indices]
+
+    def records(self, engine: EngineHandle, indices: Sequence[int]) -> list[Any]:
+        reference = self.reference(indices)
+        return reference if engine is self.truth else self._measure(engine, indices, is_reference=False)
+
+    def _measure(self, engine: EngineHandle, indices: Sequence[int], *, is_reference: bool) -> list[Any]:
+        return engine.do(jobs.measure, self.task.metric, list(indices), is_reference, patience=1 + len(indices) / 200)
+
+    def sibling(self, worker: DeviceWorker) -> "Evaluator":
+        """For another device, with the reference that this one has made."""
+        other = Evaluator(worker, self.task)
+        for own, theirs in zip((self, *self.ends.values()), (other, *other.ends.values()), strict=True):
+            theirs._reference = own._reference
+        return other
+
+    def baseline_ms(self) -> float:
+        return float(np.median(self.worker.time([self.baseline], self.task.feed, TRIAL_ROUNDS)))
+
+    def measure(
+        self,
+        context: QuantizationContext,
+        plan: Plan,
+        indices: Sequence[int],
+        baseline_ms: float,
+        budget: Budget,
+        finish: bool,
+    ) -> Measurement:
+        """Latency is the ratio to FP32, round by round, times `baseline_ms`: the machine's drift cancels, and
+        trials compare across hours and workers. With `finish`, even a hopeless plan is scored on all images."""
+        with self.build(context, plan, f"a trial of {describe(plan.counts())}") as engine:
+            kernels = engine.do(jobs.kernels, self.task.feed)
+            evaluators = [self, *(self.ends[name] for name in self.task.resized_ends)]
+            parts: list[list[Any]] = [[] for _ in evaluators]
+            done = 0
+            for end in [*(count for count in CHECKPOINTS if 2 * count <= len(indices)), len(indices)]:
+                losses = []
+                for evaluator, records in zip(evaluators, parts, strict=True):
+                    records += evaluator.records(engine, indices[done:end])
+                    losses.append(evaluator.loss(indices[:end], records))
+                loss, done = max(losses, key=budget.used), end
+                if not np.isfinite([each.value for each in losses]).all():
+                    raise BuildError("its loss is not a number")
+                if (hopeless := not finish and budget.hopeless(loss)) or budget.negligible(loss):
+                    break
+            own, baseline = self.worker.time([engine, self.baseline], self.task.feed, TRIAL_ROUNDS)
+        latency = Latency.of(own / baseline * baseline_ms)
+        return Measurement(latency, loss, attribute(kernels, context, latency.ms), hopeless and done < len(indices))

@@ -1,0 +1,1 @@
+"""The ways of scoring a model. Each is registered in `config.registry`."""

@@ -1,0 +1,1 @@
+"""Runs and builds from start to finish, and their folders."""
