@@ -9,6 +9,7 @@ from mpsearch.errors import BuildError, InputError, MpsearchError
 if TYPE_CHECKING:
     from mpsearch.config.plan import Plan
     from mpsearch.runs.api import build, run
+    from mpsearch.runs.comparison import compare
     from mpsearch.runs.deploy import Model, load
     from mpsearch.runs.inspection import inspect
     from mpsearch.runs.result import Point, Result, open_run
@@ -23,6 +24,7 @@ __all__ = [
     "Point",
     "Result",
     "build",
+    "compare",
     "inspect",
     "load",
     "open_run",
@@ -35,6 +37,7 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 _HOMES = {
     "config.plan": ("Plan",),
     "runs.api": ("build", "run"),
+    "runs.comparison": ("compare",),
     "runs.deploy": ("Model", "load"),
     "runs.inspection": ("inspect",),
     "runs.result": ("Point", "Result", "open_run"),

@@ -10,6 +10,7 @@ from mpsearch.config import yamlfile
 from mpsearch.config.experiment import Experiment
 from mpsearch.evaluate import bootstrap
 from mpsearch.evaluate.task import load_task
+from mpsearch.graph.inputs import batch_size, one_image
 from mpsearch.graph.prepare import fp32_runner
 from mpsearch.graph.source import load_source
 from tests.support import parse
@@ -56,14 +57,16 @@ def records_of(task, change=lambda outputs: outputs):
     """Of FP32's answers on every image, after `change` has been made to them."""
     run, records = fp32_runner(task.prepared), []
     for index in range(len(task.samples)):
-        outputs = run(task.samples.feed([index]))
+        outputs = one_image(run(task.samples.feed([index])), 0, batch_size(task.samples.inputs))
         task.metric.remember(outputs, task.metric.sample(index))
         records.append(task.metric.measure(change(outputs), task.metric.sample(index)))
     return records
 
 
 def loss_of(task, change):
-    return bootstrap.loss_of(task.metric, range(len(task.samples)), records_of(task), records_of(task, change))
+    images = range(len(task.samples))
+    scores = [bootstrap.scores_of(task.metric, images, made) for made in (records_of(task), records_of(task, change))]
+    return bootstrap.loss_of(task.metric, images, *scores)
 
 
 def check_reference(task):

@@ -1,9 +1,14 @@
 """The command line. Each command imports what it needs, so that --help is quick."""
 
+import json
 import logging
+import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -35,10 +40,35 @@ def _log_to_terminal(wanted: bool) -> None:
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", callback=_log_to_terminal, help="Show what run.log gets.")]
 
 
-def _finish(result: "Result") -> None:
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+
+
+@contextmanager
+def _only_json(wanted: bool) -> Iterator[dict[str, Any]]:
+    """Prints what is put in the dict. Meanwhile all other output, the user's own code's too, goes to standard error."""
+    document: dict[str, Any] = {}
+    if not wanted:
+        yield document
+        return
+    with os.fdopen(os.dup(1), "w") as output:
+        os.dup2(2, 1)
+        try:
+            yield document
+        except (MpsearchError, OSError) as error:
+            document["error"] = str(error)
+            raise
+        finally:
+            if document:
+                print(json.dumps(document, indent=1), file=output)
+
+
+def _finish(work: Callable[[], "Result"], as_json: bool) -> None:
     from mpsearch.cli import terminal
 
-    terminal.show_result(result.folder)
+    with _only_json(as_json) as document:
+        terminal.show_result((result := work()).folder)
+        document |= {key: value for key, value in result.summary.items() if key != "worst_images"}
+        document["folder"] = str(result.folder)
     if result.best.within_budget is False:
         raise typer.Exit(OVER_BUDGET)
 
@@ -69,12 +99,16 @@ def demo(verbose: Verbose = False) -> None:
 def run(
     experiment: Annotated[Path, typer.Argument(help="The experiment file.")],
     workers: Annotated[int, typer.Option(min=1, help="How many local GPUs to search on.")] = 1,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="As if the file said so: search.trials=10.")
+    ] = None,
+    as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Search and export. Run again, it resumes."""
     from mpsearch.runs import api
 
-    _finish(api.run(experiment, workers=workers))
+    _finish(partial(api.run_with, experiment, {}, assignments or (), workers=workers, progress=True), as_json)
 
 
 @app.command()
@@ -95,18 +129,38 @@ def build(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The default is build/ beside the plan.")
     ] = None,
+    model: Annotated[Path | None, typer.Option(help="A retrained model, to calibrate the plan for.")] = None,
+    trial: Annotated[int | None, typer.Option(help="Build this trial of the run.")] = None,
     target: TargetOption = None,
     gpu: Annotated[
         str | None, typer.Option(help="Build with TensorRT-RTX for a GPU that is not here, such as sm89.")
     ] = None,
     images: Annotated[Path | None, typer.Option(help="Check on these images rather than the run's.")] = None,
     masks: Annotated[Path | None, typer.Option(help="Masks for those images.")] = None,
+    as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Build a plan without searching, then check and time it."""
     from mpsearch.runs import api
 
-    _finish(api.build(plan, output or plan.parent / "build", target=target, gpu=gpu, images=images, masks=masks))
+    build = partial(api.build, model=model, trial=trial, target=target, gpu=gpu, images=images, masks=masks)
+    _finish(partial(build, plan, output or plan.parent / "build"), as_json)
+
+
+@app.command()
+def compare(
+    first: Annotated[Path, typer.Argument(help="A run's or a build's folder.")],
+    second: Annotated[Path, typer.Argument(help="Another.")],
+    as_json: Json = False,
+) -> None:
+    """Show two results side by side."""
+    from mpsearch.cli import terminal
+    from mpsearch.runs import comparison
+
+    with _only_json(as_json) as document:
+        document |= comparison.compare(first, second)
+    if not as_json:
+        terminal.show_comparison(document)
 
 
 @app.command()
@@ -115,13 +169,12 @@ def inspect(
     profile: Annotated[
         bool, typer.Option("--profile", help="Run it, and show each layer's share of the time.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     target: TargetOption = None,
     shape: Annotated[str | None, typer.Option(help="For running a dynamic ONNX file, such as 1x3x512x512.")] = None,
 ) -> None:
     """Show the precision that each layer really has."""
     import dataclasses
-    import json
     import re
 
     from mpsearch.cli import terminal

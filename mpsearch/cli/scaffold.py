@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from mpsearch.cli.hints import find_hints
 from mpsearch.config.experiment import Experiment, Input
 from mpsearch.errors import InputError
 from mpsearch.files import write_whole
@@ -13,6 +14,7 @@ from mpsearch.graph.source import load_source
 
 SCHEMA = "experiment.schema.json"
 GUESSED_SIZE = 512
+RESIZES = "stretch, letterbox, pad (bars right and below), crop, or tile (windows of a large picture)"
 
 
 def schema() -> str:
@@ -33,6 +35,8 @@ def write_experiment(model_path: Path, path: Path) -> None:
     except InputError as error:  # its sizes depend on the pictures, or cannot be followed
         colours_only = Input.model_validate({"shape": [1, 3, GUESSED_SIZE, GUESSED_SIZE], "resize": "stretch"})
         known, open_question = paddle.preprocessing(model_path, [colours_only]), " ".join(str(error).split())
+    hints = None if known else find_hints(model_path, model)
+    known = hints.input if hints else known
     lines = [
         f"# yaml-language-server: $schema={SCHEMA}",
         f"# Fill in data.images and confirm what is marked CONFIRM. Then: mpsearch run {' '.join(path.name.split())}",
@@ -53,17 +57,18 @@ def write_experiment(model_path: Path, path: Path) -> None:
             if None in dims
             else "fixed by the model"
         )
-        sizing = [f"shape: {shape}  # {note}", "resize: stretch  # or letterbox, or pad"]
+        sizing = [f"shape: {shape}  # {note}", f"resize: {known.resize if known else 'stretch'}  # {RESIZES}"]
         if open_question:
             sizing = [f"# {line}" for line in (f"CONFIRM: {open_question}", *sizing)]
         lines += ["input:", f"  name: {_quoted(name)}", *(f"  {line}" for line in sizing)]
-        origin = (
-            "these are from the export's own settings"
-            if known
-            else "an ONNX file does not say, so these are only the most common"
-        )
+        origin = "an ONNX file does not say, so these are only the most common"
+        if known:
+            origin = "these are from " + (hints.origin if hints else "the export's own settings")
+        interpolation = "opencv" if paddle.is_export(model_path) else known.interpolation if known else "pillow"
         lines += [
             f"  # CONFIRM the preprocessing against your training code: {origin}.",
+            "  # preprocess: prep.py:load  # in place of the keys below: your function from a path to the input array",
+            f"  interpolation: {interpolation}  # pillow, or opencv if you deploy with cv2.resize",
             f"  color: {known.color if known else 'rgb'}  # rgb or bgr",
         ]
         if dtype.kind == "f":
@@ -83,21 +88,29 @@ def write_experiment(model_path: Path, path: Path) -> None:
         f"  images: images  # FILL IN: {kind}; 100 or more are best",
         "  # masks: masks  # optional: a PNG of class numbers for each image",
         "  # ignore_index: 255",
+        "  # mask_threshold: 128  # for soft or JPEG masks of two classes",
+        f"  {'' if hints and hints.reduce_zero_label else '# '}reduce_zero_label: true  # 0 is ignored, 1 is class 0",
+        f"  class_names: [{', '.join(map(_quoted, hints.class_names))}]"
+        if hints and hints.class_names
+        else "  # class_names: [sky, road]  # or a file with one on each line",
     ]
     shapes = [[dim.dim_value for dim in output.type.tensor_type.shape.dim] for output in model.graph.output]
-    if any(len(shape) == 1 or (len(shape) in (2, 3) and max(shape[-2:]) > 8 * min(shape[-2:]) > 0) for shape in shapes):
+    rows = any(len(s) == 1 or (len(s) in (2, 3) and max(s[-2:]) > 8 * min(s[-2:]) > 0) for s in shapes)
+    if rows or (hints and hints.detects):
         lines += [
-            "metric: similarity  # CONFIRM: the output does not look like a mask",
+            "metric: similarity  # CONFIRM: the output does not look like a mask. Better: your class, as FILE.py:NAME",
             "max_loss: 0.05  # relative output error",
         ]
     else:
         lines += [
             "# max_miou_loss: 0.01  # absolute; the default is 0.01 with masks and 0.05 without",
             "# max_class_iou_loss: 0.05",
+            "# metric: dice  # or your own class, as FILE.py:NAME; the budget is then max_loss",
         ]
     names = ", ".join(f"{_quoted(output.name)}: classes" for output in model.graph.output)
     lines += [
         f"# outputs: {{{names}}}  # or multilabel, values, keep (not scored) or drop (removed)",
+        "# max_latency_ms: 8  # asks for the most accurate plan that is this fast",
         "target: auto  # or tensorrt, or onnxruntime",
         "# precisions: [int8, fp16]  # what the search may use, beside FP32",
         '# pin: {"/head/*": fp32}  # `mpsearch inspect` lists the names',

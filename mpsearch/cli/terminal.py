@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from mpsearch.config.plan import describe
-from mpsearch.files import REPORT
+from mpsearch.files import PLAN, REPORT
 from mpsearch.report import text
 from mpsearch.report.summary import read_summary
 
 if TYPE_CHECKING:
     from mpsearch.backends.interface import Kernel
     from mpsearch.evaluate.probe import Finding
+
+
+COMPARED = {
+    "model": "Model",
+    "runtime": "Runtime",
+    "latency_ms": "Latency (ms)",
+    "fp32_latency_ms": "FP32's latency (ms)",
+    "metric": "Metric",
+    "score": "Score",
+    "fp32_score": "FP32's score",
+    "loss": "Loss",
+    "held_out_loss": "Loss on held-out images",
+    "within_budget": "Within the budget",
+    "layers": "Layers",
+}
 
 
 def _show(rows: Iterable[Sequence[str]]) -> None:
@@ -38,7 +53,29 @@ def show_result(folder: Path) -> None:
     summary = read_summary(folder)
     _show(text.table(summary))
     print(f"{folder / summary.deployed}: {text.headline(summary)}", text.accuracy(summary), sep="\n")
-    print(*summary.findings, f"Report: {folder / REPORT}", sep="\n")
+    steps = text.next_steps(summary, str(folder / PLAN))
+    advice = [f"{said}\n    {command}" if command else said for said, command in steps]
+    print(*summary.findings, *advice, f"Report: {folder / REPORT}", sep="\n")
+
+
+def show_comparison(comparison: Mapping[str, Any]) -> None:
+    def cell(value: Any) -> str:
+        if isinstance(value, dict):
+            return describe(value)
+        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+    first, second = comparison["runs"]
+    heading = [first["folder"], second["folder"]]
+    _show([["", *heading], *([title, cell(first[key]), cell(second[key])] for key, title in COMPARED.items())])
+    classes = [
+        [row["output"], row["name"] or str(row["class"]), *map(cell, row["iou"])] for row in comparison["classes"]
+    ]
+    layers = [[row["name"], *(cell(p).upper() for p in row["precision"])] for row in comparison["changed_layers"]]
+    if classes:
+        _show([["Output", "IoU of class", *heading], *classes])
+    if layers:
+        _show([["Changed layer", *heading], *layers])
+    print(*comparison["notes"] if layers else ["No layer's precision differs.", *comparison["notes"]], sep="\n")
 
 
 def show_kernels(kernels: Sequence[Kernel], *, times: bool) -> None:

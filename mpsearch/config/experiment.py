@@ -24,6 +24,9 @@ from mpsearch.errors import InputError
 
 ONE_RUNTIME_ONLY = ("precision_api",)  # the keys of `target` that a plan leaves behind when it is built on another
 INSIST = "data.insist: true"
+PICTURE_KEYS = {"color", "interpolation", "divide_by", "mean", "std"}
+MASK_METRICS = ("miou", "dice")
+MAX_NAMES_BYTES = 2**20
 MAX_SECONDS = 1_000_000  # well within what a wait can be given on any system
 
 
@@ -70,9 +73,11 @@ def _model(value: Any, info: ValidationInfo) -> Any:
 
 
 def _images(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, list) and any(isinstance(item, str | list) for item in value[:1]):
+    if isinstance(value, list) and any(isinstance(item, str) for first in value[:1] for item in _listed(first)):
         raise ValueError("must be one folder or list file")
-    return value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else _path(value, info)
+    is_dataset = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    given_as_objects = (is_dataset or isinstance(value, Iterable)) and not isinstance(value, str | Mapping)
+    return value if given_as_objects else _path(value, info)
 
 
 def _masks(value: Any, info: ValidationInfo) -> Any:
@@ -81,13 +86,31 @@ def _masks(value: Any, info: ValidationInfo) -> Any:
     return _images(value, info)
 
 
-def _metric(value: Any, info: ValidationInfo) -> Any:
-    if callable(value) or _lower(value) in METRICS:
-        return _lower(value)
-    file, _, function = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+def _code(value: Any, info: ValidationInfo, expected: str = "a function as FILE.py:FUNCTION") -> Any:
+    if callable(value) or hasattr(value, "measure"):
+        return value
+    file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     if not file.endswith(".py"):
-        raise ValueError(f"must be {', '.join(METRICS)}, or your own function as FILE.py:FUNCTION")
-    return f"{_path(file, info)}:{function}"
+        raise ValueError(f"must be {expected}")
+    return f"{_path(file, info)}:{name.strip()}"
+
+
+def _metric(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str) and value.lower() in METRICS:
+        return value.lower()
+    return _code(value, info, f"{', '.join(METRICS)}, or your own class or function as FILE.py:NAME")
+
+
+def _names(value: Any, info: ValidationInfo) -> Any:
+    if not isinstance(value, str | Path):
+        return value
+    path = _path(value, info)
+    if not path.is_file() or path.stat().st_size > MAX_NAMES_BYTES:
+        raise ValueError(f"{path} is not a file of at most 1 MiB. Name one with a class on each line, or give a list.")
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    except UnicodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _shape(value: Any) -> Any:
@@ -129,13 +152,28 @@ class Input(Settings):
     values: Annotated[ShapeRange, BeforeValidator(_shape, json_schema_input_type=list[int] | ShapeRange)] | None = None
     """For an input that holds a shape: the sizes that an engine must accept. The default is those in the data."""
     color: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
-    resize: Annotated[Literal["stretch", "letterbox", "pad"], AnyCase] = "stretch"
+    resize: Annotated[Literal["stretch", "letterbox", "pad", "crop", "tile"], AnyCase] = "stretch"
+    """letterbox and pad keep the ratio and add bars, crop cuts off what is over, and tile cuts windows unscaled."""
+    interpolation: Annotated[Literal["pillow", "opencv"], AnyCase] = "pillow"
+    """Pillow's bilinear resizing, or cv2.resize's. A Paddle export's default is opencv."""
+    preprocess: Annotated[Any, PlainValidator(_code, json_schema_input_type=str)] = None
+    """FILE.py:FUNCTION, which turns a file's path into the input array, or a dict of them, in place of these keys."""
     divide_by: PositiveFloat = 255
     """The model sees (pixel / divide_by - mean) / std."""
     mean: Annotated[tuple[float, ...], BeforeValidator(_listed, json_schema_input_type=float | list[float])] = (0,)
     std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed, json_schema_input_type=float | list[float])] = (
         1,
     )
+
+    @model_validator(mode="after")
+    def _one_way_to_the_model(self) -> "Input":
+        if self.preprocess and (replaced := sorted(self.model_fields_set & PICTURE_KEYS)):
+            raise ValueError(f"preprocess does all the preprocessing, so {replaced[0]} would be ignored. Remove it.")
+        if self.resize == "tile" and self.preprocess:
+            raise ValueError("resize: tile cannot go with preprocess. Remove one of the two.")
+        if self.resize == "tile" and self.shape and self.shape.min[1:] != self.shape.max[1:]:
+            raise ValueError("resize: tile needs one size of window. Let only the batch vary in shape.")
+        return self
 
     @model_validator(mode="after")
     def _same_units(self) -> "Input":
@@ -154,7 +192,7 @@ class Data(Settings):
     images: Images
     """A folder of images or .npz files, searched recursively, or a list file of `image [mask]` lines."""
     masks: Annotated[Any, PlainValidator(_masks, json_schema_input_type=str | dict[str, str])] = None
-    """A folder of masks, or one folder per output name."""
+    """A folder of masks, or one folder per output name. For a metric class, a folder of labels of any type."""
     calibration: Images = None
     """Images to calibrate on. Otherwise they are drawn from `images`."""
     ignore_index: Annotated[int, Field(ge=-1, le=65535)] = 255
@@ -162,9 +200,23 @@ class Data(Settings):
     """Mask value to class. The key `other` stands for every value not listed."""
     palette: tuple[tuple[Byte, Byte, Byte], ...] = ()
     """For colour masks: the RGB colour of each mask value, in order."""
+    class_names: Annotated[tuple[str, ...], BeforeValidator(_names, json_schema_input_type=str | list[str])] = ()
+    """In the model's order, or a file with one on each line."""
+    reduce_zero_label: bool = False
+    """Mask value 0 is ignored and the others are one less, as in mmsegmentation. It comes before label_map."""
+    mask_threshold: PositiveFloat | None = None
+    """For soft or JPEG masks of two classes: from this value on, a pixel is class 1."""
     insist: bool = False
     """Go on although another preprocessing or numbering of classes fits the masks far better, or although a mask has
     another aspect ratio than its image."""
+
+    @model_validator(mode="after")
+    def _one_way_to_classes(self) -> "Data":
+        if self.mask_threshold and (self.label_map or self.palette or self.reduce_zero_label):
+            raise ValueError(
+                "mask_threshold gives the classes by itself. Remove label_map, palette, reduce_zero_label."
+            )
+        return self
 
 
 class Target(Settings):
@@ -223,12 +275,15 @@ class Experiment(Settings):
     """What each output is: classes, multilabel, values (compared as numbers), keep (not scored) or drop (removed)."""
     data: Data
     metric: Annotated[Any, PlainValidator(_metric, json_schema_input_type=str)] = "miou"
-    """miou, similarity, or FILE.py:FUNCTION."""
+    """miou, dice, similarity, or your own class or function as FILE.py:NAME."""
     max_miou_loss: Fraction | None = None
     """Absolute. The default is 0.01 with masks and 0.05 without."""
     max_class_iou_loss: Fraction | None = None
     max_loss: Annotated[float, Field(ge=0)] | None = None
-    """The budget for a metric other than miou, and for outputs that are values. The default is 0.05."""
+    """The budget for a metric other than miou, and for outputs that are values. The default is 0.05, and
+    0.01 for dice with masks."""
+    max_latency_ms: PositiveFloat | None = None
+    """Asks for the most accurate plan that is this fast. A loss budget then holds only if it is given."""
     target: Annotated[Target, BeforeValidator(_target, json_schema_input_type=TargetName | Target)] = Target()
     precisions: Annotated[tuple[AnyPrecision, ...], BeforeValidator(_listed)] = PRECISIONS
     """What the search may use. FP32 is always allowed."""
@@ -242,6 +297,10 @@ class Experiment(Settings):
     """The shared study's name. The default is the model's file name."""
     output: FilePath | None = None
     """The run's folder. The default is results/ and the experiment file's name, beside it."""
+
+    @property
+    def preprocess(self) -> Any:
+        return next((entry.preprocess for entry in self.input if entry.preprocess), None)
 
     @property
     def files(self) -> list[Path]:
@@ -259,8 +318,12 @@ class Experiment(Settings):
             raise ValueError(
                 "metric: similarity compares all outputs as values. Remove it to score those with classes."
             )
-        if self.metric != "miou" and (self.max_miou_loss, self.max_class_iou_loss) != (None, None):
-            raise ValueError("max_miou_loss and max_class_iou_loss need metric: miou. For this metric, set max_loss.")
-        if self.metric != "miou" and self.data.masks is not None:
-            raise ValueError("data.masks is only used by metric: miou. Remove one of the two.")
+        if self.metric != "miou" and self.max_miou_loss is not None:
+            raise ValueError("max_miou_loss needs metric: miou. For this metric, set max_loss.")
+        if self.metric not in MASK_METRICS and self.max_class_iou_loss is not None:
+            raise ValueError("max_class_iou_loss needs metric: miou or dice. For this metric, set max_loss.")
+        if self.metric == "similarity" and self.data.masks is not None:
+            raise ValueError("data.masks is not used by metric: similarity. Remove one of the two.")
+        if sum(entry.preprocess is not None for entry in self.input) > 1:
+            raise ValueError("input.preprocess is given twice. Give one function that returns a dict of all inputs.")
         return self

@@ -7,6 +7,7 @@ RUNTIMES = {
 }
 METRICS = {
     "miou": "mpsearch.evaluate.metrics.miou:make",
+    "dice": "mpsearch.evaluate.metrics.dice:make",
     "similarity": "mpsearch.evaluate.metrics.similarity:make",
 }
 OWN_METRIC = "mpsearch.evaluate.metrics.own:make"

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from mpsearch.errors import InputError, suggest
-from mpsearch.files import check_format
+from mpsearch.files import as_bytes, check_format
 
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 200_000
@@ -56,6 +56,10 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Location, int]]:
         raise InputError(
             f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for a YAML file. Is it the right file?"
         )
+    return _parse(path.read_bytes(), path)
+
+
+def _parse(content: bytes, path: object) -> tuple[dict[str, Any], dict[Location, int]]:
     lines: dict[Location, int] = {}
     open_values: list[tuple[Any, Location, float]] = [([], (), 0)]  # each with the size at which it began
     anchors: dict[str | None, Any] = {}
@@ -64,7 +68,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Location, int]]:
     key: str | None = None
     try:
         # Events, rather than a loader: nothing is constructed, and an alias counts as all that it stands for.
-        for event in yaml.parse(path.read_bytes(), yaml.SafeLoader):
+        for event in yaml.parse(content, yaml.SafeLoader):
             if isinstance(event, yaml.CollectionEndEvent):
                 finished, _, before = open_values.pop()
                 sizes[id(finished)] = size - before
@@ -102,7 +106,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[Location, int]]:
         mark = error.problem_mark
         hints = {"\\t": " Indent with spaces.", "escape": " Write paths with / or in single quotes."}
         hint = "".join(text for sign, text in hints.items() if sign in str(error.problem))
-        if "\xa0".encode() in path.read_bytes():
+        if "\xa0".encode() in content:
             hint += " It holds non-breaking spaces: retype them as plain ones."
         raise InputError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
@@ -127,6 +131,28 @@ def _value(event: yaml.NodeEvent, anchors: dict[str | None, Any], where: str) ->
         )
     anchors[event.anchor] = value
     return value
+
+
+def assign(data: dict[str, Any], lines: dict[Location, int], assignment: str) -> None:
+    """Carries out KEY=VALUE as if the file said so. Dots part the keys, but not within a layer's or output's name."""
+    dotted, equals, text = assignment.partition("=")
+    if not (equals and dotted.strip()) or "://" in dotted:
+        raise InputError("--set takes KEY=VALUE, such as max_miou_loss=0.02 or search.trials=10.")
+    dotted = dotted.strip()
+    *sections, key = dotted.split(".", 1 if dotted.startswith(("pin.", "outputs.")) else 2)
+    for depth, section in enumerate(sections, 1):
+        lines.pop(tuple(sections[:depth]), None)
+        inner = data.get(section) or {}
+        if isinstance(inner, list) and len(inner) == 1:
+            inner = inner[0]
+        if section == "target" and isinstance(inner, str):
+            inner = {"name": inner}
+        if not isinstance(inner, dict):
+            raise InputError(f"--set {dotted}: {section} is not one section of keys. Set it as a whole.")
+        data[section] = data = dict(inner)
+    data[key] = _parse(b"value: " + as_bytes(text), f"--set {dotted}")[0]["value"]
+    for place in [place for place in lines if place[: len(sections) + 1] == (*sections, key)]:
+        del lines[place]
 
 
 def load(path: Path, kind: type[S]) -> S:

@@ -3,9 +3,10 @@
 import itertools
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from mpsearch.errors import InputError
 from mpsearch.files import OWN
@@ -34,7 +35,8 @@ def _natural(path: Path) -> list[tuple[int, int | str]]:
     return [(0, int(part)) if part.isdecimal() else (1, part) for part in re.split(r"(\d+)", path.as_posix())]
 
 
-def _walk(folder: Path, setting: str, suffixes: Collection[str]) -> list[Path]:
+def _walk(folder: Path, setting: str, suffixes: Collection[str] | None) -> list[Path]:
+    """With no suffixes, files of any type."""
     if not folder.is_dir():
         raise InputError(f"{setting}: {folder} does not exist. Paths are relative to the experiment file.")
     found, visited = [], set()
@@ -45,13 +47,12 @@ def _walk(folder: Path, setting: str, suffixes: Collection[str]) -> list[Path]:
             continue
         visited.add(real)
         folders[:] = sorted(name for name in folders if not STRAY.match(name))
-        found += [
-            Path(parent, name) for name in files if not STRAY.match(name) and Path(name).suffix.lower() in suffixes
-        ]
+        paths = (Path(parent, name) for name in files if not STRAY.match(name))
+        found += [path for path in paths if suffixes is None or path.suffix.lower() in suffixes]
         if len(found) > MAX_FILES:
             raise InputError(f"{setting}: {folder} holds more than {MAX_FILES:,} files, the limit. Name a part of it.")
     if not found:
-        raise InputError(f"{setting}: {folder} holds no {', '.join(suffixes)} files.")
+        raise InputError(f"{setting}: {folder} holds no {', '.join(suffixes or ['visible'])} files.")
     return sorted(found, key=_natural)
 
 
@@ -63,11 +64,18 @@ def _mask_key(path: Path) -> tuple[str, int]:
     )
 
 
-def find_images(source: Path, setting: str, masks: Sequence[Path] = ()) -> tuple[list[Path], list[Path]]:
-    """The images, leaving out masks that are kept among them, and the masks that a list file names."""
+def find_images(
+    source: Path, setting: str, masks: Sequence[Path] = (), *, any_type: bool = False
+) -> tuple[list[Path], list[Path]]:
+    """The images, leaving out masks that are kept among them, and the masks that a list file names. With
+    `any_type`, a folder without pictures or arrays gives its files of the commonest type."""
     if source.is_file():
         return _read_list(source, setting)
-    images = _walk(source, setting, (*PICTURES, *ARRAYS))
+    images = _walk(source, setting, None if any_type else (*PICTURES, *ARRAYS))
+    if any_type:
+        ((commonest, _),) = Counter(path.suffix.lower() for path in images).most_common(1)
+        usual = [path for path in images if path.suffix.lower() in (*PICTURES, *ARRAYS)]
+        images = usual or [path for path in images if path.suffix.lower() == commonest]
     images = [
         path for path in images if not any(source in folder.parents and folder in path.parents for folder in masks)
     ]
@@ -75,10 +83,11 @@ def find_images(source: Path, setting: str, masks: Sequence[Path] = ()) -> tuple
     return [path for path in images if not (_mask_key(path)[1] and (path.parent, _mask_key(path)[0]) in names)], []
 
 
-def find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
+def find_masks(folder: Path, images: Sequence[Path], *, labels: bool = False) -> list[Any]:
+    """With `labels`, they may be of any type, and an image may have None."""
     by_name: defaultdict[str, list[tuple[int, Path]]] = defaultdict(list)
     pictures = set(images)
-    for path in _walk(folder, "data.masks", (*PICTURES, ".npy")):
+    for path in _walk(folder, "data.masks", None if labels else (*PICTURES, ".npy")):
         if path not in pictures:
             for name, rank in {(path.stem.lower(), 0), _mask_key(path)}:
                 by_name[name].append((rank, path))
@@ -86,6 +95,8 @@ def find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
     for image in images:
         stem = image.stem.lower()
         options = by_name.get(stem) or by_name.get(IMAGE_SUFFIX.sub("", stem)) or by_name.get(image.name.lower())
+        if not options and labels:
+            continue
         if not options:
             raise InputError(f"{image} has no mask in {folder}. Add {image.stem}.png there, or remove the image.")
         (fit, mask), *others = sorted(((-_shared_folders(path, image, folder), rank), path) for rank, path in options)
@@ -94,7 +105,8 @@ def find_masks(folder: Path, images: Sequence[Path]) -> list[Path]:
         if mask in found:
             raise InputError(f"{found[mask]} and {image} both match the mask {mask}. Remove one, or use a list file.")
         found[mask] = image
-    return list(found)
+    by_image = {image: mask for mask, image in found.items()}
+    return list(map(by_image.get, images))
 
 
 def _shared_folders(mask: Path, image: Path, root: Path) -> int:

@@ -6,8 +6,9 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from mpsearch.data import fitting
 from mpsearch.data.decoder import Picture
 from mpsearch.data.items import unpack
 from mpsearch.errors import InputError
@@ -40,28 +41,14 @@ class Frame:
 
     size: tuple[int, int]  # width and height, upright
     orientation: int
+    window: fitting.Window  # the part of it that the model sees
 
 
 @dataclass(frozen=True)
 class Decoded:
     samples: list[list[np.ndarray]]  # an array for each input
     units: Units
-    frame: Frame | None = None
-
-
-def fit(image: Image.Image, size: tuple[int, int], resize: str, method: Image.Resampling, fill: Any) -> Image.Image:
-    if resize == "stretch":
-        return image.resize(size, method)
-    return ImageOps.pad(image, size, method, fill, centering=(0.5, 0.5) if resize == "letterbox" else (0, 0))
-
-
-def resized(values: np.ndarray, size: tuple[int, int], resize: str = "stretch", fill: float = 0) -> np.ndarray:
-    """Bytes or 32-bit floats as height x width x bands, at `size` (width, height)."""
-    method = Image.Resampling.BILINEAR
-    if values.dtype == np.uint8 and values.shape[2] == 3:  # the same as band by band, and faster
-        return np.asarray(fit(Image.fromarray(values), size, resize, method, (fill,) * 3))
-    bands = (fit(Image.fromarray(band), size, resize, method, fill) for band in values.transpose(2, 0, 1))
-    return np.dstack([np.asarray(band) for band in bands])
+    frames: Sequence[Frame | None] = ()  # for pictures, one for each sample
 
 
 def _bands(values: np.ndarray, entry: ModelInput, name: str) -> np.ndarray:
@@ -112,10 +99,19 @@ def _pixels(picture: Picture, entry: ModelInput, name: str) -> Decoded:
     assert entry.image is not None
     channels, height, width = entry.image
     values, units, grey = _levels(_bands(picture.upright, entry, name), entry, name)
-    array = np.broadcast_to(resized(values, (width, height), entry.settings.resize, grey), (height, width, channels))
-    array = (array if entry.channels_last else array.transpose(2, 0, 1))[None]
-    array = swap_colours(array, entry) if entry.settings.color == "bgr" else array
-    return Decoded([[np.ascontiguousarray(array)]], units, Frame(picture.size, picture.orientation))
+    settings, size = entry.settings, (width, height)
+    windows = fitting.windows(picture.size, size, settings.resize)
+
+    def shown(window: fitting.Window) -> list[np.ndarray]:
+        if settings.resize == "tile":
+            array = fitting.cut(values, int(window[0]), int(window[1]), size, grey)
+        else:
+            array = fitting.fit(values, size, settings.resize, fitting.SCALERS[settings.interpolation], grey)
+        array = np.broadcast_to(array, (height, width, channels))
+        array = (array if entry.channels_last else array.transpose(2, 0, 1))[None]
+        return [np.ascontiguousarray(swap_colours(array, entry) if settings.color == "bgr" else array)]
+
+    return Decoded(list(map(shown, windows)), units, [Frame(picture.size, picture.orientation, w) for w in windows])
 
 
 def swap_colours(pixels: np.ndarray, entry: ModelInput) -> np.ndarray:
@@ -157,9 +153,11 @@ def decode(item: Any, inputs: Sequence[ModelInput], name: str) -> Decoded:
             raise InputError(
                 f"{name} is a picture, but the model takes "
                 f"{', '.join(f'{e.name} {list(e.shape.opt)}' for e in inputs)}. "
-                "Give .npz files with one preprocessed array for each input."
+                "Set input.preprocess, or give .npz files with one preprocessed array for each input."
             )
         return _pixels(item, inputs[0], name)
+    if inputs[0].settings.resize == "tile":
+        raise InputError(f"{name} is an array for the model, and input.resize: tile cuts only pictures. Remove it.")
     named = item if isinstance(item, Mapping) else {inputs[0].name: item}
     if len(inputs) == len(named) == 1:
         named = {inputs[0].name: next(iter(named.values()))}

@@ -1,45 +1,69 @@
 """From a mask, as people save it, to class numbers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from mpsearch.config.experiment import INSIST, Data
+from mpsearch.data import fitting
 from mpsearch.data.decoder import Picture
-from mpsearch.data.images import Frame, fit
+from mpsearch.data.images import Frame
 from mpsearch.data.items import unpack
-from mpsearch.data.outputs import MaskOutput
+from mpsearch.data.outputs import UNKNOWN_CLASSES, MaskOutput
 from mpsearch.errors import InputError
 
 PADDING = 65535  # the bars of a letterbox, and negative labels
 MAX_DISTORTION = 0.03  # of the aspect ratio
 
 
-def read_mask(mask: Any, frame: Frame | None, name: str, data: Data, output: MaskOutput, resize: str) -> np.ndarray:
-    """The mask's values in the shape of the output's labels, before any label map."""
-    mask = unpack(mask, indexed=True)
+def read_mask(
+    mask: Any, frames: Sequence[Frame | None], name: str, data: Data, output: MaskOutput, resize: str
+) -> Iterator[np.ndarray]:
+    """For each frame of its picture, the mask's values in the shape of the output's labels, before any label map."""
+    mask, frame = unpack(mask, indexed=True), frames[0]
     values = _upright(mask, frame) if isinstance(mask, Picture) else np.asarray(mask)
     planes = _planes(values, name, data, output)
+    if data.mask_threshold and planes.dtype.kind in "biuf":
+        planes = _thresholded(planes, data, output)
     if (
         planes.dtype.kind not in "biuf"
         or not planes.size
         or (planes != np.rint(planes)).any()
         or planes.max() > PADDING
     ):
-        raise InputError(f"{name} is not a mask: it should have a whole class number in each pixel.")
+        raise InputError(f"{name} is not a mask: it needs whole class numbers, or data.mask_threshold.")
     if frame and not data.insist:
         _check_aspect(planes.shape[:0:-1], frame.size, name)
     if output.depth > 1:
         slices = ((np.arange(output.depth) + 0.5) * len(planes) / output.depth).astype(int)
         planes = planes[slices]
     size = (output.width, output.height // output.depth)
-    labels = np.where(planes < 0, PADDING, planes.astype(np.int32)).astype(np.int32)
-    fitted = [np.asarray(fit(Image.fromarray(one), size, resize, Image.Resampling.NEAREST, PADDING)) for one in labels]
-    return np.array(fitted, np.uint16).reshape(output.shape)
+    labels = np.where(planes < 0, PADDING, planes.astype(np.int32)).astype(np.int32, copy=False)
+    if data.reduce_zero_label:
+        ignored = np.isin(labels, (0, PADDING, 255 if output.classes <= 255 else 0))
+        labels = np.where(ignored, PADDING, labels - 1).astype(np.int32, copy=False)
+    labels = labels.transpose(1, 2, 0)
+    if resize == "tile" and frame and labels.shape[1::-1] != frame.size:
+        labels = fitting.nearest(labels, frame.size)
+    for own in frames:
+        part = labels
+        if resize == "tile" and own:
+            left, top, width, height = map(int, own.window)
+            part = fitting.cut(labels, left, top, (width, height), PADDING)
+        fitted = fitting.fit(part, size, resize, fitting.nearest, PADDING)
+        yield fitted.transpose(2, 0, 1).astype(np.uint16).reshape(output.shape)
+
+
+def _thresholded(planes: np.ndarray, data: Data, output: MaskOutput) -> np.ndarray:
+    if output.levels != 2 and output.classes != UNKNOWN_CLASSES:
+        raise InputError(
+            f"data.mask_threshold is for two classes, and '{output.name}' has {output.classes}. Remove it."
+        )
+    ignored = planes == data.ignore_index if "ignore_index" in data.model_fields_set else False
+    return np.where(ignored, PADDING, planes >= data.mask_threshold)
 
 
 def _planes(values: np.ndarray, name: str, data: Data, output: MaskOutput) -> np.ndarray:
@@ -83,6 +107,8 @@ def _check_aspect(mask: tuple[int, ...], image: tuple[int, int], name: str) -> N
 
 
 def _from_colours(values: np.ndarray, name: str, data: Data) -> np.ndarray:
+    if data.mask_threshold and values.shape[2] >= 3:  # JPEG leaves a grey mask's bands unequal
+        return values[..., :3].max(2)
     if values.shape[2] < 3 or (not data.palette and (values[..., :3] == values[..., :1]).all()):
         return values[..., 0]
     if not data.palette:
@@ -129,6 +155,6 @@ def class_table(values: Mapping[str, frozenset[int]], data: Data, classes: int) 
         if wrong := sorted(value for value in found if table[value] >= classes and not skipped[value]):
             raise InputError(
                 f"{name} holds the label {wrong[0]}, but the model's classes are 0 to {classes - 1}. Set "
-                "data.ignore_index or data.label_map, and keep masks as PNG, since JPEG changes their values."
+                "data.ignore_index or data.label_map, or data.mask_threshold for soft or JPEG masks of two classes."
             )
     return np.where(skipped, classes, table).astype(np.min_scalar_type(classes))

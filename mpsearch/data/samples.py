@@ -1,23 +1,31 @@
 """Images decoded once into a scratch folder, from which any process can stream batches."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsearch.data import images
+from mpsearch.config.user_code import UserCode
+from mpsearch.data import fitting, images
 from mpsearch.data.decoder import NUMPY_HEADERS, Picture
 from mpsearch.data.discover import find_images
 from mpsearch.data.images import Decoded, Frame, Units
-from mpsearch.data.items import snapshots, unpack
+from mpsearch.data.items import Pair, Preprocessed, reusable, snapshots, unbatched, unpack
 from mpsearch.data.likeness import thumbnail
+from mpsearch.data.split import blocks
 from mpsearch.errors import InputError
 from mpsearch.files import digest
 from mpsearch.graph.inputs import ModelInput, Shape, batch_size, resample
 from mpsearch.graph.session import in_parallel
+
+
+class Origin(NamedTuple):
+    picture: int  # the tiles of one picture share a number, and other samples each have their own
+    file: str | None
+    frame: Frame | None
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,21 @@ class Samples:
     names: tuple[str, ...]
     digests: tuple[str, ...]  # of each sample as decoded and resized
     are_pixels: bool
-    frames: tuple[Frame | None, ...] = ()
+    origins: tuple[Origin, ...] = ()
     other_sizes: tuple["Samples", ...] = ()  # for calibration: the same images at the ends of a shape range
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """The block of each sample. The tiles of a picture are in one."""
+        pictures = [origin.picture for origin in self.origins]
+        return blocks(pictures[-1] + 1)[pictures]
+
+    @property
+    def tiled(self) -> bool:
+        return self.inputs[0].settings.resize == "tile"
 
     def path(self, index: int, what: object) -> Path:
         return self.folder / f"{index}.{what}.npy"
@@ -74,7 +92,7 @@ class Listing:
     first: Any
     items: Iterable[Any]
     files: Sequence[Path] = ()
-    masks: Sequence[Path] = ()
+    masks: Iterable[Any] | None = None  # those that came with the images
 
     def shapes(self, names: Sequence[str]) -> dict[str, Shape]:
         """The shapes of the inputs, if the items are ready-made arrays."""
@@ -90,25 +108,52 @@ class Listing:
         return [item.size] if isinstance(item, Picture) else []
 
 
-def list_items(source: Any, setting: str, masks: Sequence[Path] = ()) -> Listing:
+def list_items(
+    source: Any, setting: str, masks: Sequence[Path] = (), *, rank: int = 4, preprocess: UserCode | None = None
+) -> Listing:
+    """`rank` is that of the model's input."""
     if isinstance(source, Path):
-        files, listed = find_images(source, setting, masks)
-        return Listing(files[0], files, files, listed)
-    items = snapshots(source)
-    first = next(items, None)
+        files, listed = find_images(source, setting, masks, any_type=bool(preprocess))
+        items = [Preprocessed(file, preprocess) for file in files] if preprocess else files
+        return Listing(items[0], items, files, listed or None)
+    source = reusable(source)
+    first = next(snapshots(source), None)
     if first is None:
         raise InputError(f"{setting} is empty. A generator can be read only once; pass a list to use it again.")
-    return Listing(first, itertools.chain([first], items))
+    sides: list[Iterable[Any]] = [source]
+    if isinstance(first, Pair):
+        sides = [_Side(source, rank, 0), _Side(source, rank, 1)]
+        first = next(iter(sides[0]))
+    if preprocess and not isinstance(first, Path):
+        raise InputError(f"input.preprocess takes paths, and {setting} holds none. Remove one of the two.")
+    paths = list(itertools.takewhile(lambda item: isinstance(item, Path), sides[0]))
+    if preprocess:
+        sides[0] = [Preprocessed(path, preprocess) for path in paths]
+        first = Preprocessed(first, preprocess)
+    return Listing(first, sides[0], paths, sides[1] if len(sides) > 1 else None)
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The images of a source of pairs, or its masks."""
+
+    pairs: Iterable[Any]
+    rank: int
+    side: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return (pair[self.side] for pair in unbatched(self.pairs, self.rank))
 
 
 def spool(items: Iterable[Any], inputs: Sequence[ModelInput], folder: Path) -> Samples:
     for entry in inputs:
         images.check_preprocessing(entry)
 
-    def decode(numbered: tuple[int, Any]) -> tuple[str, Decoded]:
+    def decode(numbered: tuple[int, Any]) -> tuple[str, str | None, Decoded]:
         number, item = numbered
-        name = str(item) if isinstance(item, Path) else f"item {number}"
-        return name, images.decode(item, inputs, name)
+        path = item.path if isinstance(item, Preprocessed) else item if isinstance(item, Path) else None
+        name = str(path or f"item {number}")
+        return name, name if path else None, images.decode(item, inputs, name)
 
     return _store(in_parallel(decode, enumerate(snapshots(items))), inputs, folder)
 
@@ -122,24 +167,28 @@ def stretched(samples: Samples, indices: Iterable[int], inputs: Sequence[ModelIn
             shape = (1, *new.shape.opt[1:]) if old.shape.opt[:1] == (batch,) else new.shape.opt
             return resample({new.name: values}, {new.name: shape})[new.name]
         height, width = new.extent
-        picture = images.resized(values[0] if old.channels_last else values[0].transpose(1, 2, 0), (width, height))
+        picture = fitting.fit(values[0] if old.channels_last else values[0].transpose(1, 2, 0), (width, height))
         return (picture if old.channels_last else picture.transpose(2, 0, 1))[None]
 
-    def one(index: int) -> tuple[str, Decoded]:
+    def one(index: int) -> tuple[str, str | None, Decoded]:
         pairs = enumerate(zip(samples.inputs, inputs, strict=True))
         arrays = [stretch(samples.load(index, number), *pair) for number, pair in pairs]
         units = Units.BYTES if samples.are_pixels else Units.ARRAY
-        return samples.names[index], Decoded([arrays], units, samples.frames[index])
+        return (
+            samples.names[index],
+            samples.origins[index].file,
+            Decoded([arrays], units, [samples.origins[index].frame]),
+        )
 
     return _store(in_parallel(one, indices), inputs, folder)
 
 
-def _store(decoded: Iterable[tuple[str, Decoded]], inputs: Sequence[ModelInput], folder: Path) -> Samples:
+def _store(decoded: Iterable[tuple[str, str | None, Decoded]], inputs: Sequence[ModelInput], folder: Path) -> Samples:
     folder.mkdir(parents=True)
     store = Samples(folder, tuple(inputs), (), (), False)
     names: list[str] = []
-    digests, frames, examples = [], [], {}
-    for name, item in decoded:
+    digests, origins, examples = [], [], {}
+    for picture, (name, file, item) in enumerate(decoded):
         examples[item.units] = name
         for one, other in images.CLASHES:
             if one in examples and other in examples:
@@ -150,7 +199,12 @@ def _store(decoded: Iterable[tuple[str, Decoded]], inputs: Sequence[ModelInput],
             np.save(store.path(len(names), "thumbnail"), thumbnail(arrays, inputs))
             names.append(name if len(item.samples) == 1 else f"{name}[{row}]")
             digests.append(digest(*(array.tobytes() for array in arrays)))
-            frames.append(item.frame)
+            frame = item.frames[row] if item.frames else None
+            origins.append(Origin(picture if frame else len(digests) - 1, file, frame))
     return replace(
-        store, names=tuple(names), digests=tuple(digests), are_pixels=Units.ARRAY not in examples, frames=tuple(frames)
+        store,
+        names=tuple(names),
+        digests=tuple(digests),
+        are_pixels=Units.ARRAY not in examples,
+        origins=tuple(origins),
     )

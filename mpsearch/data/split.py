@@ -27,9 +27,15 @@ class Pool:
     """What a split has to know of the images. `calibration` holds the thumbnails of data.calibration, and `masks`
     the places of the true classes, by output."""
 
-    def __init__(self, thumbnails: np.ndarray, calibration: Iterable[np.ndarray], masks: Mapping[str, np.ndarray]):
-        self.gallery = Gallery(thumbnails, masks.values())
-        self.blocks = blocks(len(thumbnails))
+    def __init__(
+        self,
+        thumbnails: np.ndarray,
+        calibration: Iterable[np.ndarray],
+        masks: Mapping[str, np.ndarray],
+        tile_blocks: np.ndarray | None = None,
+    ):
+        self.gallery, self.tiled = Gallery(thumbnails, masks.values()), tile_blocks is not None
+        self.blocks = blocks(len(thumbnails)) if tile_blocks is None else tile_blocks
         self.calibrated = {index for thumbnail in calibration for index in self.gallery.looking_like(thumbnail)}
         self.pixels = {name: places.sum(-1) for name, places in masks.items()}  # as (images, classes)
         self.labelled = np.ones(len(thumbnails), bool)
@@ -69,8 +75,9 @@ def split_images(pool: Pool, seed: int) -> Split:
     possible = np.unique(pool.blocks[free])
     wanted = max(MIN_HELD_OUT, round(len(possible) * HELD_OUT_SHARE * len(groups) / len(free)))
     stretches = np.array_split(possible, min(len(possible), wanted))
-    chosen = np.isin(pool.blocks[free], [random.choice(stretch) for stretch in stretches])  # from all over the data
-    kept = np.isin(original, free[chosen])
+    chosen = [random.choice(stretch) for stretch in stretches]  # from all over the data
+    # Copies go with their original, but a tile stays with its picture.
+    kept = np.isin(pool.blocks, chosen) if pool.tiled else np.isin(original, free[np.isin(pool.blocks[free], chosen)])
     shuffled = random.permutation(np.flatnonzero(~kept)).tolist()
     search = sorted(shuffled, key=lambda index: not pool.labelled[index])[:MAX_SEARCH_IMAGES]
     return unseen(Split(search, np.flatnonzero(kept).tolist()), pool)

@@ -4,31 +4,37 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mpsearch.data.split import blocks
 from mpsearch.evaluate.budget import Loss
-from mpsearch.evaluate.metrics.interface import Metric, Records, Resamples
+from mpsearch.evaluate.metrics.interface import Metric, Records, Resamples, Scores
 
-RESAMPLES = 400
+QUANTILES_FROM = 200  # resamples: with fewer, an interval is taken from their deviation
 
 
 def resamples(metric: Metric, indices: Sequence[int]) -> Resamples:
     """Whole blocks are drawn, with replacement, since neighbouring images are not independent."""
-    _, block = np.unique(blocks(len(metric.samples))[list(indices)], return_inverse=True)
+    _, block = np.unique(metric.samples.blocks[list(indices)], return_inverse=True)
     size = block.max() + 1
-    draws = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), RESAMPLES)
+    draws = np.random.default_rng(0).multinomial(size, np.full(size, 1 / size), metric.resamples)
     return Resamples(block, np.vstack([np.ones(size, int), draws]))
 
 
-def loss_of(metric: Metric, indices: Sequence[int], fp32: Records, records: Records) -> Loss:
-    drawn = resamples(metric, indices)
-    before, after = metric.scores(fp32, drawn), metric.scores(records, drawn)
+def scores_of(metric: Metric, indices: Sequence[int], records: Records) -> Scores:
+    return metric.scores(records, resamples(metric, indices))
+
+
+def loss_of(metric: Metric, indices: Sequence[int], before: Scores, after: Scores) -> Loss:
+    """`before` is FP32's."""
 
     def lost(old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {name: old[name] - new[name] if metric.higher_is_better else new[name] - old[name] for name in old}
 
     outputs, labelled = lost(before.outputs, after.outputs), before.labelled
     largest = np.max(list(outputs.values()), axis=0)
-    low, high = np.quantile(largest[1:], [0.025, 0.975]).tolist()
+    value, others = float(largest[0]), largest[1:][np.isfinite(largest[1:])]
+    error = float(others.std()) if others.size else np.nan
+    low, high = value - 1.96 * error, value + 1.96 * error
+    if others.size >= QUANTILES_FROM:
+        low, high = np.quantile(others, [0.025, 0.975]).tolist()
     figures: dict = {}
     if before.classes and after.classes:
         (old, scored, found), new = before.classes, after.classes.overlap
@@ -44,7 +50,7 @@ def loss_of(metric: Metric, indices: Sequence[int], fp32: Records, records: Reco
             figures[key] = float(np.mean([scores.outputs[name][0] for name in labelled]))
     by_output = {name: float(losses[0]) for name, losses in {**outputs, **after.values}.items()}
     free = max((float(losses[0]) for losses in lost(before.label_free, after.label_free).values()), default=None)
-    return Loss(float(largest[0]), low, high, float(largest[1:].std()), len(indices), by_output, free, **figures)
+    return Loss(value, low, high, error, len(indices), by_output, free, **figures)
 
 
 def _worst(losses: np.ndarray) -> tuple[float, float]:

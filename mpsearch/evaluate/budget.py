@@ -1,5 +1,6 @@
 """How much accuracy a plan loses, and how much it may."""
 
+import math
 from dataclasses import dataclass, field
 
 # While searching, a loss counts as this many standard errors more than was measured. Other images will give another
@@ -31,13 +32,35 @@ class Loss:
     score: float | None = None  # the metric's own value, where there are labels
     fp32_score: float | None = None
 
+    @property
+    def risk(self) -> tuple[float, float]:
+        """Orders plans by accuracy. A lucky loss below 0 is no better than none."""
+        return max(self.value + MARGIN * self.error, 0), self.label_free or 0
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.value + self.error)
+
 
 @dataclass(frozen=True)
 class Budget:
-    loss: float
+    loss: float | None
     class_loss: float | None = None  # for any class, however rare
     class_share: float | None = None  # of its FP32 IoU, for any scored class
     values: float | None = None  # for outputs that are numbers, beside masks
+    latency_ms: float | None = None
+
+    @classmethod
+    def of(cls, loss: float | None, default: float, latency_ms: float | None) -> "Budget":
+        """Where a latency is asked for, a loss is limited only if the user says so."""
+        return cls(default if loss is None and latency_ms is None else loss, latency_ms=latency_ms)
+
+    def __str__(self) -> str:
+        limits = ((self.loss, "{:g}"), (self.class_loss, "{:g} a class"), (self.latency_ms, "{:g} ms"))
+        return " and ".join(text.format(limit) for limit, text in limits if limit is not None)
+
+    def fast_enough(self, ms: float) -> bool:
+        return self.latency_ms is None or ms <= self.latency_ms
 
     def shares(self, loss: Loss, margin: float = MARGIN) -> dict[str, float]:
         """The share that this loss takes of each limit that is set, by the limit's name."""
@@ -56,8 +79,8 @@ class Budget:
         }
 
     def used(self, loss: Loss, margin: float = MARGIN) -> float:
-        """The share of the budget that this loss takes: at most 1 passes."""
-        return max(self.shares(loss, margin).values())
+        """The share of the budget for accuracy that this loss takes: at most 1 passes."""
+        return max(self.shares(loss, margin).values(), default=0)
 
     def hopeless(self, loss: Loss) -> bool:
         """Whether a loss on a few images already rules the plan out."""
@@ -67,5 +90,10 @@ class Budget:
         """Whether so little changes on a few images that more would tell the search nothing, as with FP32."""
         if self.class_loss is not None:  # a rare class may not have come up yet
             return False
+        if loss.label_free is None and loss.score is not None:  # a score against labels can stay while outputs change
+            return False
         changed = abs(loss.value if loss.label_free is None else loss.label_free)
-        return changed < min(1e-4, 0.01 * self.loss) and self.used(loss, margin=0) < 0.01
+        return (
+            changed < min(1e-4, 0.01 * (MAX_LOSS if self.loss is None else self.loss))
+            and self.used(loss, margin=0) < 0.01
+        )

@@ -1,5 +1,6 @@
 """An experiment's data, read and checked before any long work."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,10 @@ import numpy as np
 
 from mpsearch.config.experiment import Data, Experiment
 from mpsearch.data.discover import find_masks
-from mpsearch.data.items import snapshots
+from mpsearch.data.items import reusable, snapshots
 from mpsearch.data.masks import read_mask
 from mpsearch.data.outputs import MaskOutput
-from mpsearch.data.samples import Listing, Samples, list_items
+from mpsearch.data.samples import Listing, Samples
 from mpsearch.errors import InputError, suggest
 from mpsearch.files import digest
 from mpsearch.graph.network import Feed, Network
@@ -29,6 +30,7 @@ class Dataset:
     network: Network
     samples: Samples
     fp32: Feed  # the model's output for one batch
+    listing: Listing
     masks: Callable[[], Masks]
 
     @property
@@ -46,25 +48,31 @@ class Dataset:
     def spool_masks(self, number: int, output: MaskOutput) -> tuple[dict[str, frozenset[int]], list[str]]:
         """Stores this output's true masks beside the images. Returns the values in each, and their digests."""
         samples, masks, data = self.samples, self.masks()[output.name], self.experiment.data
-        resize = samples.inputs[0].settings.resize if samples.are_pixels else "stretch"
+        has_sizing = samples.are_pixels or self.experiment.preprocess
+        resize = samples.inputs[0].settings.resize if has_sizing else "stretch"
+        rows = defaultdict(list)
+        for index, origin in enumerate(samples.origins):
+            rows[origin.picture].append(index)
 
-        def store(numbered: tuple[int, Any]) -> tuple[str, frozenset[int], str]:
-            index, mask = numbered
-            name = str(mask) if isinstance(mask, Path) else f"Mask {index}"
-            frame = samples.frames[index] if index < len(samples) else None
-            values = read_mask(mask, frame, name, data, output, resize)
-            np.save(samples.path(index, f"mask{number}"), values)
-            return name, frozenset(np.flatnonzero(np.bincount(values.ravel())).tolist()), digest(values.tobytes())
+        def store(numbered: tuple[int, Any]) -> tuple[str, frozenset[int], list[str]]:
+            picture, mask = numbered
+            name, own = str(mask) if isinstance(mask, Path) else f"Mask {picture}", rows.get(picture, [])
+            frames, seen, content = [samples.origins[index].frame for index in own], set(), []
+            for index, values in zip(own, read_mask(mask, frames, name, data, output, resize), strict=False):
+                np.save(samples.path(index, f"mask{number}"), values)
+                seen.update(np.flatnonzero(np.bincount(values.ravel())).tolist())
+                content.append(digest(values.tobytes()))
+            return name, frozenset(seen), content
 
-        stored = list(in_parallel(store, enumerate(masks)))
-        if len(stored) != len(samples):
-            raise InputError(f"There are {len(samples)} images and {len(stored)} masks. Give one mask for each image.")
-        return {name: values for name, values, _ in stored}, [content for *_, content in stored]
+        stored = list(in_parallel(store, enumerate(snapshots(masks, indexed=True))))
+        if len(stored) != len(rows):
+            raise InputError(f"There are {len(rows)} images and {len(stored)} masks. Give one mask for each image.")
+        return {name: values for name, values, _ in stored}, [one for *_, content in stored for one in content]
 
 
-def list_images(data: Data) -> Listing:
+def mask_folders(data: Data) -> list[Path]:
     given = data.masks.values() if isinstance(data.masks, Mapping) else [data.masks]
-    return list_items(data.images, "data.images", [masks for masks in given if isinstance(masks, Path)])
+    return [masks for masks in given if isinstance(masks, Path)]
 
 
 def list_masks(experiment: Experiment, listing: Listing, samples: Samples, outputs: Sequence[str]) -> Masks:
@@ -84,7 +92,7 @@ def list_masks(experiment: Experiment, listing: Listing, samples: Samples, outpu
             raise InputError(
                 f"data.masks names '{name}', which is not an output of the model. {suggest(name, outputs)}"
             )
-        if isinstance(masks, Path) and len(listing.files) != len(samples):
+        if isinstance(masks, Path) and len(listing.files) != samples.origins[-1].picture + 1:
             raise InputError("A folder of masks needs one image in each file of data.images, to match them by name.")
-        found[name] = find_masks(masks, listing.files) if isinstance(masks, Path) else snapshots(masks, indexed=True)
+        found[name] = find_masks(masks, listing.files) if isinstance(masks, Path) else reusable(masks, indexed=True)
     return found

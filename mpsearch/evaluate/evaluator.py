@@ -14,8 +14,9 @@ from mpsearch.config.plan import Plan, Precision, describe
 from mpsearch.errors import BuildError, InputError
 from mpsearch.evaluate import jobs
 from mpsearch.evaluate.attribution import Profile, attribute
-from mpsearch.evaluate.bootstrap import loss_of
+from mpsearch.evaluate.bootstrap import loss_of, scores_of
 from mpsearch.evaluate.budget import Budget, Loss
+from mpsearch.evaluate.metrics.interface import Scores
 from mpsearch.evaluate.task import Task
 from mpsearch.evaluate.worker import DeviceWorker, EngineHandle, Latency
 from mpsearch.graph.prepare import relative_error
@@ -23,6 +24,7 @@ from mpsearch.quantize.context import QuantizationContext
 
 logger = logging.getLogger(__name__)
 SAME = 1e-4  # the relative error within which a target's FP32 can stand for true FP32
+NOT_A_NUMBER = "its score is not a number; run.log has any error of the metric's"
 TRIAL_ROUNDS = 5
 CHECKPOINTS = (12, 36)  # after this many images, a plan whose fate is clear stops
 
@@ -41,17 +43,21 @@ class Evaluator:
         self.baseline = self.build(*self.plain("fp32"), "plain FP32")  # every timing takes turns with it
         self.truth = self.baseline  # where the reference comes from
         self._reference: dict[int, Any] = {}
+        self._scores: dict[tuple[int, ...], Scores] = {}  # FP32's, by set of images
 
     @cached_property
     def ends(self) -> dict[str, "Evaluator"]:
         """For the ends of a shape range, with the same engines."""
         evaluators = {name: copy.copy(self) for name in self.task.ends}
         for name, evaluator in evaluators.items():
-            evaluator.task, evaluator._reference = self.task.ends[name], {}
+            evaluator.task, evaluator._reference, evaluator._scores = self.task.ends[name], {}, {}
         return evaluators
 
     def loss(self, indices: Sequence[int], records: Sequence[Any]) -> Loss:
-        return loss_of(self.task.metric, indices, self.reference(indices), records)
+        metric, key = self.task.metric, tuple(indices)
+        if key not in self._scores:
+            self._scores[key] = scores_of(metric, indices, self.reference(indices))
+        return loss_of(metric, indices, self._scores[key], scores_of(metric, indices, records))
 
     def plain(self, precision: Precision) -> tuple[QuantizationContext, Plan]:
         return self.worker.backend.plain(self.task.prepared, precision)
@@ -119,8 +125,10 @@ class Evaluator:
                     records += evaluator.records(engine, indices[done:end])
                     losses.append(evaluator.loss(indices[:end], records))
                 loss, done = max(losses, key=budget.used), end
-                if not np.isfinite([each.value for each in losses]).all():
-                    raise BuildError("its loss is not a number")
+                if not all(each.is_finite for each in losses):
+                    if end < len(indices):  # a score may need more images than these
+                        continue
+                    raise BuildError(NOT_A_NUMBER)
                 if (hopeless := not finish and budget.hopeless(loss)) or budget.negligible(loss):
                     break
             own, baseline = self.worker.time([engine, self.baseline], self.task.feed, TRIAL_ROUNDS)

@@ -12,7 +12,6 @@ import numpy as np
 from mpsearch.config.plan import Plan
 from mpsearch.errors import BuildError
 from mpsearch.evaluate import jobs
-from mpsearch.evaluate.bootstrap import loss_of
 from mpsearch.evaluate.budget import Loss
 from mpsearch.evaluate.evaluator import Evaluator
 from mpsearch.evaluate.metrics.interface import InGraph
@@ -33,7 +32,7 @@ class GatedScorer:
     ) -> None:
         """Nothing is built until the first score."""
         self._indices = list(indices[: max(8, MAX_RESIDENT_PIXELS // image_pixels(context.network.inputs))])
-        self._worker, self._metric, self._fp32 = evaluator.worker, evaluator.task.metric, evaluator.reference(indices)
+        self._worker, self._metric, self._loss = evaluator.worker, evaluator.task.metric, evaluator.loss
         self._context, self._in_graph, self._points = context, in_graph, context.int8_points()
         self._engine: EngineHandle | None = None
         self._failure: BuildError | None = None
@@ -52,7 +51,7 @@ class GatedScorer:
             found = self._engine.do(
                 jobs.measure_gated, self._in_graph, metric.samples, self._indices, rows, len(indices)
             )
-            losses = [loss_of(metric, indices, self._fp32[: len(indices)], records) for records in found]
+            losses = [self._loss(indices, records) for records in found]
             if not self._proven and (floor := losses.pop().label_free or 0) > 0.01:
                 raise BuildError(f"the gated graph differs from FP32 by {floor:.3f} with every switch off")
         except BuildError as error:

@@ -2,24 +2,26 @@
 
 import itertools
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from mpsearch.config.experiment import Experiment, ShapeRange
+from mpsearch.config.experiment import Experiment, Input, ShapeRange
 from mpsearch.config.registry import METRICS, OWN_METRIC
-from mpsearch.data.items import Replay
+from mpsearch.config.user_code import UserCode
+from mpsearch.data.items import reusable
 from mpsearch.data.samples import Listing, Samples, list_items, spool, stretched
 from mpsearch.data.split import Pool, Split, split_images, spread, unseen
 from mpsearch.errors import InputError
-from mpsearch.evaluate.dataset import Dataset, Masks, list_images, list_masks
+from mpsearch.evaluate.dataset import Dataset, list_masks, mask_folders
 from mpsearch.evaluate.metrics.interface import Metric
 from mpsearch.evaluate.sizes import Inputs, checked_sizes
+from mpsearch.files import digest
 from mpsearch.graph import paddle
 from mpsearch.graph.inputs import ModelInput, batch_size, declared, ends, image_pixels, resolve_inputs
 from mpsearch.graph.network import Feed, Network
@@ -78,7 +80,8 @@ class Task:
     @cached_property
     def _pool(self) -> Pool:
         calibration = self.calibration.thumbnails() if self.calibration else ()
-        return Pool(self.samples.thumbnails(), calibration, self.metric.true_places())
+        blocks = self.samples.blocks if self.samples.tiled else None
+        return Pool(self.samples.thumbnails(), calibration, self.metric.true_places(), blocks)
 
     def calibration_set(self, split: Split) -> tuple[Samples, list[int]]:
         samples = self.calibration or self.samples
@@ -120,7 +123,11 @@ class Task:
 
 def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
     """The model is checked on the first image before the others are read, so that a wrong shape fails at once."""
-    model, listing = drop_outputs(source.model, experiment.outputs), list_images(experiment.data)
+    model = drop_outputs(source.model, experiment.outputs)
+    preprocess = UserCode.of("input.preprocess", experiment.preprocess) if experiment.preprocess else None
+    rank = max((len(dims) if dims else 4 for _, dims in declared(model).values()), default=4)
+    lister = partial(list_items, rank=rank, preprocess=preprocess)
+    listing = lister(experiment.data.images, "data.images", mask_folders(experiment.data))
     inputs = _inputs(experiment, model, listing, listing.picture_sizes())
     prepared, known = prepare(model, inputs, spool([listing.first], inputs, scratch / "first").feed([0]))
     if not prepared.layers:
@@ -132,33 +139,23 @@ def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
         if not ranges.keys() - {entry.name for entry in inputs}:
             raise InputError(f"{file} names none of this model's inner tensors. It was made for another model.")
         known = KnownScales(known.ranges | ranges, known.weights)
-    has_range = len(ends(inputs)) > 1
-
-    def kept(items: Iterable[Any], name: str) -> Iterable[Any]:
-        return Replay.record(items, scratch / f"{name}.items") if has_range else items
-
-    images = kept(listing.items, "images")
-    samples = spool(images, inputs, scratch / "images")
+    samples = spool(listing.items, inputs, scratch / "images")
     # A Paddle export's resizing may suit the first picture and not the others.
-    _inputs(experiment, model, listing, list(dict.fromkeys(frame.size for frame in samples.frames if frame)))
+    _inputs(experiment, model, listing, list(dict.fromkeys(o.frame.size for o in samples.origins if o.frame)))
     feed = _typical_feed(prepared, samples)
     if prepared.varying_shapes:
         prepared, _ = prepare(model, inputs, feed)
     prepared = replace(prepared, inputs=tuple(_with_values(entry, samples, feed) for entry in prepared.inputs))
     fp32 = run_fp32(prepared, feed)
-
-    @cache
-    def masks() -> Masks:
-        listed = list_masks(experiment, listing, samples, list(fp32))
-        return {name: kept(items, f"masks{number}") for number, (name, items) in enumerate(listed.items())}
-
-    dataset = Dataset(experiment, prepared, samples, fp32, masks)
+    masks = cache(partial(list_masks, experiment, listing, samples, list(fp32)))
+    dataset = Dataset(experiment, prepared, samples, fp32, listing, masks)
     metric, data_digest = _make_metric(dataset)
-    others = kept(_calibration_items(experiment, listing), "calibration")
+    data_digest = digest(data_digest, preprocess.version) if preprocess else data_digest
+    others = reusable(_calibration_items(experiment, listing, lister))
     calibration = spool(others, inputs, scratch / "calibration")
     # All the images again mean no more than the default, which leaves out the held-out ones.
     apart = calibration if len(calibration) and set(calibration.digests) != set(samples.digests) else None
-    originals = Originals(images, others, scratch) if has_range else None
+    originals = Originals(listing.items, others, scratch) if len(ends(inputs)) > 1 else None
     return Task(source.name, source.sha256, dataset, known, metric, data_digest, apart, feed, originals)
 
 
@@ -177,7 +174,11 @@ def _inputs(
     experiment: Experiment, model: onnx.ModelProto, listing: Listing, sizes: Sequence[tuple[int, int]]
 ) -> Inputs:
     real = declared(model)
-    fallback = paddle.preprocessing(experiment.model, experiment.input, sizes, next(iter(real.values()), (0, None))[1])
+    dims, fallback = next(iter(real.values()), (0, None))[1], None
+    if not experiment.preprocess:
+        fallback = paddle.preprocessing(experiment.model, experiment.input, sizes, dims)
+    if paddle.is_export(experiment.model):
+        fallback = (fallback or Input()).model_copy(update={"interpolation": "opencv"})
     return resolve_inputs(model, experiment.input, fallback, listing.shapes(list(real)))
 
 
@@ -192,14 +193,14 @@ def _with_values(entry: ModelInput, samples: Samples, feed: Feed) -> ModelInput:
     return replace(entry, settings=entry.settings.model_copy(update={"values": values}))
 
 
-def _calibration_items(experiment: Experiment, images: Listing) -> Iterable[Any]:
+def _calibration_items(experiment: Experiment, images: Listing, lister: Callable[[Any, str], Listing]) -> Iterable[Any]:
     given, wanted = experiment.data.calibration, experiment.calibration.images
     if given is None or given is experiment.data.images:
         return ()
-    found = list_items(given, "data.calibration")
-    if not found.files:
+    found = lister(given, "data.calibration")
+    if not isinstance(given, Path):
         return itertools.islice(found.items, wanted)
-    return () if set(found.files) == set(images.files) else spread(found.files, wanted)
+    return () if set(found.files) == set(images.files) else spread(list(found.items), wanted)
 
 
 def _typical_feed(network: Network, samples: Samples) -> Feed:

@@ -80,11 +80,12 @@ def resolve_inputs(
     real = declared(model)
     by_name = {}
     for entry in given:
-        if entry.name is None and len(real) != 1:
+        if entry.name is None and len(real) != 1 and entry.model_fields_set != {"preprocess"}:
             raise InputError(f"input needs a name, since the model has several. {listing(model)}")
         if entry.name is not None and entry.name not in real:
             raise InputError(f"input.name is '{entry.name}', which the model does not have. {listing(model)}")
-        by_name[entry.name or next(iter(real))] = entry
+        if entry.name or len(real) == 1:
+            by_name[entry.name or next(iter(real))] = entry
     inputs = []
     for name, (dtype, dims) in real.items():
         settings = by_name.get(name, Input())

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeGuard
 
 from mpsearch.config.experiment import Input
 from mpsearch.errors import InputError
@@ -19,6 +20,10 @@ CONVERTERS = {
     ".json": ("paddle2onnx==2.1.0", "paddlepaddle>=3", "setuptools", "packaging"),
 }
 SUFFIXES = (".pdmodel", ".pdiparams", ".json")
+
+
+def is_export(model: object) -> TypeGuard[Path]:
+    return isinstance(model, Path) and (model.is_dir() or model.suffix in SUFFIXES)
 
 
 def _files(given: Path) -> tuple[Path, Path]:
@@ -42,18 +47,8 @@ def _command(program: Path) -> list[str]:
     if importlib.util.find_spec("uv"):
         converter, *others = CONVERTERS[program.suffix]
         extras = [f"--with={package}" for package in others]
-        return [
-            sys.executable,
-            "-m",
-            "uv",
-            "tool",
-            "run",
-            "--python=>=3.9,<3.13",
-            "--from",
-            converter,
-            *extras,
-            "paddle2onnx",
-        ]
+        tool = [sys.executable, "-m", "uv", "tool", "run", "--python=>=3.9,<3.13"]
+        return [*tool, "--from", converter, *extras, "paddle2onnx"]
     if found := shutil.which("paddle2onnx"):
         return [found]
     raise InputError("Paddle models need a converter. Install mpsearch with its `paddle` extra.")
@@ -85,7 +80,7 @@ def preprocessing(
     dims: Sequence[int | None] | None = None,
 ) -> Input | None:
     """What the files beside a Paddle export ask for, for pictures of these sizes and an input that declares `dims`."""
-    if not isinstance(model, Path) or not (model.is_dir() or model.suffix in SUFFIXES):
+    if not is_export(model):
         return None
     folder = model if model.is_dir() else model.parent
     path = next((folder / name for name in FILES if (folder / name).is_file()), None)

@@ -33,8 +33,7 @@ def load_source(given: Path | onnx.ModelProto) -> Source:
     if isinstance(given, onnx.ModelProto):
         name, model, sha256 = "model", given, digest(given.SerializeToString())
     else:
-        is_paddle = given.is_dir() or given.suffix in paddle.SUFFIXES
-        name, (model, sha256) = given.stem, _read(paddle.convert(given) if is_paddle else given)
+        name, (model, sha256) = given.stem, _read(paddle.convert(given) if paddle.is_export(given) else given)
     if not model.graph.output:
         raise InputError(f"{name} is not an ONNX model: it has no outputs. Export it again.")
     if len(model.graph.node) > MAX_NODES:

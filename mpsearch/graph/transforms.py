@@ -30,7 +30,7 @@ OPTIONS = {
     "DetResizeForTest": {"image_shape", "keep_ratio", "resize_long", "limit_side_len", "limit_type", "max_side_limit"},
 }
 SIZING = ("Resize", "ResizeByShort", "ResizeByLong", "LimitLong", "Padding", "DetResizeForTest")
-CURE = "Set both input.shape and input.resize (stretch, letterbox or pad) to what you deploy with, which replaces it."
+CURE = "Set both input.shape and input.resize (such as stretch or pad) to what you deploy with, which replaces it."
 
 
 def read_transforms(path: Path, sizes: Sequence[Size], wanted: Size | None, *, replaced: bool) -> Input:

@@ -40,8 +40,10 @@ def front_chart(summary: Summary) -> go.Figure:
     add("uniform plans", uniform, [trial.purpose for trial in uniform], marker=diamond)
     if summary.best.miou_loss is not None:
         add("winner (all images)", [summary.best], marker={"color": GREEN, "symbol": "star", "size": 16})
-    if summary.budget:
-        dashed = {"color": RED, "dash": "dash", "width": 1.5}
+    dashed = {"color": RED, "dash": "dash", "width": 1.5}
+    if summary.budget and summary.budget.latency_ms:
+        figure.add_hline(summary.budget.latency_ms, line=dashed, opacity=1, annotation_text="latency limit")
+    if summary.budget and summary.budget.loss is not None:
         figure.add_vline(summary.budget.loss, line=dashed, opacity=1, annotation_text="budget")
     return figure.update_layout(
         template="simple_white",

@@ -12,7 +12,7 @@ from mpsearch.evaluate.bootstrap import resamples
 from mpsearch.evaluate.budget import Budget, Loss
 from mpsearch.evaluate.task import Task
 from mpsearch.evaluate.worker import DeviceWorker, Latency
-from mpsearch.report import explain, pictures
+from mpsearch.report import advice, explain, pictures
 from mpsearch.report.summary import Summary, Weights
 from mpsearch.search.predict import CostGraph
 from mpsearch.search.states import Stop
@@ -27,6 +27,7 @@ class Searched:
     baseline_ms: float = 0.0
     pins: Mapping[str, Precision] = field(default_factory=dict)
     stopped: Stop | None = None
+    options: Sequence[str] | None = None
     request: str | None = None  # a digest of what was asked, if there is nothing left to do for it
 
 
@@ -50,6 +51,7 @@ def _figures(latency: Latency | None, loss: Loss | None, scale: float = 1.0) -> 
         "latency_ms": latency and latency.ms * scale,
         "latency_interval_ms": latency and [latency.low * scale, latency.high * scale],
         "miou_loss": loss and loss.value,
+        "score": loss and loss.score,
         "loss_interval": loss and [loss.low, loss.high],
         "label_free_loss": loss and loss.label_free,
         "loss_with_masks": loss and loss.with_masks,
@@ -83,7 +85,7 @@ def _trials(evidence: Evidence) -> list[dict[str, Any]]:
             "number": trial.number,
             "purpose": str(trial.purpose),
             **(_figures(m.latency, m.loss, scale) if (m := trial.measurement) else {}),
-            "within_budget": bool(evidence.budget and trial.passes(evidence.budget)),
+            "within_budget": bool(evidence.budget and trial.meets(evidence.budget)),
             "on_front": trial.number in best,
             "stopped_early": bool(m and m.stopped_early),
             "fell_back": sum(trial.plan[name] != built for name, built in m.profile.built.items()) if m else 0,
@@ -109,6 +111,8 @@ def _scored(task: Task, split: Split, outcome: Outcome) -> dict[str, Any]:
     return {
         "shapes_checked": {end: {e.name: e.shape.opt for e in own.samples.inputs} for end, own in sizes.items()},
         "loss": metric.name,
+        "score_name": metric.score_name,
+        "data_digest": task.data_digest,
         "classes": metric.class_rows(outcome.reference, outcome.winner.records, drawn),
         "held_out_images": [task.samples.digests[index] for index in split.held_out],
         "worst_images": pictures.worst_images(task.samples, outcome.winner.changes),
@@ -123,6 +127,8 @@ def describe(evidence: Evidence, worker: DeviceWorker, why_target: str, started:
     built = {name: profile.built.get(name, precision) for name, precision in plan.items()}
     reasons = explain.LayerReasons(searched.cost_graph, searched.trials, budget, searched.pins, plan)
     total = sum(kernel.ms or 0 for kernel in winner.kernels) or 1
+    fp32_score = winner.loss and winner.loss.fp32_score
+    miou = fp32_score if evidence.task and evidence.task.metric.score_name == "mIoU" else None
     fields = {
         "model": evidence.model,
         "model_sha256": evidence.model_sha256,
@@ -133,8 +139,8 @@ def describe(evidence: Evidence, worker: DeviceWorker, why_target: str, started:
         "budget": budget,
         "checked": not evidence.unchecked,
         "unchecked": evidence.unchecked,
-        "within_budget": budget and all(budget.used(loss, 0) <= 1 for loss in winner.losses),
-        "baseline": _checked(plain["fp32"]) | {"miou": winner.loss.fp32_score} if winner.loss else {},
+        "within_budget": budget and winner.meets(budget),
+        "baseline": _checked(plain["fp32"]) | {"score": fp32_score, "miou": miou} if winner.loss else {},
         "fp16": _checked(plain["fp16"]) if "fp16" in plain else None,
         "best": {
             **_checked(winner),
@@ -157,6 +163,7 @@ def describe(evidence: Evidence, worker: DeviceWorker, why_target: str, started:
         "stopped": searched.stopped,
         "request": searched.request,
         "options": sorted(context.capabilities.options),
+        "trial_options": searched.options,
         "weights": Weights.BOUNDED if context.scheme.bounded_pairs else Weights.FULL_RANGE,
         "layers": [
             {"name": name, "op": context.network.layers[name].op, "asked": precision}
@@ -170,4 +177,9 @@ def describe(evidence: Evidence, worker: DeviceWorker, why_target: str, started:
         ],
         "trials": _trials(evidence),
     }
-    return Summary.model_validate(fields | (_scored(evidence.task, evidence.split, outcome) if evidence.task else {}))
+    summary = Summary.model_validate(
+        fields | (_scored(evidence.task, evidence.split, outcome) if evidence.task else {})
+    )
+    if searched.trials and budget:
+        summary.advice = advice.next_steps(summary, searched.trials, budget, reasons)
+    return summary

@@ -24,6 +24,7 @@ class LayerReasons:
         plan: Plan,
     ) -> None:
         self._cost_graph, self._pins, self._plan = cost_graph, pins, plan
+        self._by_latency = bool(budget and budget.latency_ms and budget.loss is None)
         if cost_graph and budget:
             known = measured(trials)
             self._latency = LatencyModel(cost_graph, [(trial.plan, measurement) for trial, measurement in known])
@@ -43,6 +44,15 @@ class LayerReasons:
             "reason": "pinned" if name in self._pins else self._reason(cost_graph, name, plan[name]),
         }
 
+    def savings(self) -> dict[str, float]:
+        """For each layer that could be INT8 and is not: the milliseconds that INT8 would save in the layer itself."""
+        space = self._cost_graph.space if self._cost_graph else {}
+        return {
+            name: self._latency.cost(name, precision) - self._latency.cost(name, "int8")
+            for name, precision in self._plan.items()
+            if precision != "int8" and "int8" in space.get(name, ())
+        }
+
     def _reason(self, cost_graph: CostGraph, name: str, precision: Precision) -> str | None:
         context = cost_graph.context
         if precision == "int8":
@@ -56,10 +66,13 @@ class LayerReasons:
         converting = self._latency.per_value * sum(
             edge.size for edge in cost_graph.edges if name in (edge.source, *edge.readers)
         )
+        share = 0 if self._by_latency else share
         if share < NOISY and saving <= 0:
             return "INT8 is no faster for it"
         if share < NOISY and saving <= converting:
             return "converting to and from INT8 would cost more than it saves"
+        if self._by_latency:
+            return "the plan is fast enough without its noise"
         return f"too noisy for what it would save: alone it takes about {share:.0%} of the budget"
 
 

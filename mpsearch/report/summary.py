@@ -26,6 +26,7 @@ class Weights(str, Enum):
 
 class Accuracy(BaseModel):
     miou_loss: float | None = None  # whatever the metric
+    score: float | None = None  # the metric's own value, where there are labels
     loss_interval: Interval | None = None
     label_free_loss: float | None = None
     loss_with_masks: float | None = None
@@ -97,12 +98,22 @@ class LayerRow(BaseModel):
 class ClassRow(BaseModel):
     output: str
     label: int = Field(alias="class")
+    name: str | None = None
     pixels: int
     scored: bool
     fp32_iou: float | None = None
     iou: float | None = None
     loss: float | None = None
     loss_interval: Interval | None = None
+
+    @property
+    def title(self) -> str:
+        return self.name or str(self.label)
+
+
+class Advice(BaseModel):
+    text: str
+    trial: int | None = None  # the one to build, if any
 
 
 class Conversion(BaseModel):
@@ -140,6 +151,8 @@ class Summary(BaseModel):
     inputs: dict[str, InputRange]
     shapes_checked: dict[str, dict[str, list[int]]] = {}  # at opt, and at the ends that were held to the budget
     loss: str | None = None  # the metric's name for it
+    score_name: str | None = None
+    data_digest: str | None = None
     budget: Budget | None
     checked: bool
     unchecked: str | None
@@ -149,9 +162,11 @@ class Summary(BaseModel):
     best: Best
     rejected: list[Checked]
     findings: list[str]
+    advice: list[Advice] = []
     stopped: Stop | None
     request: str | None
     options: list[str]
+    trial_options: list[str] | None = None  # a plain build that wins has none of its own
     weights: Weights
     layers: list[LayerRow]
     classes: list[ClassRow] = []

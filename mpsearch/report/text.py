@@ -1,9 +1,11 @@
 """The short answer, in words and as a table. The terminal, the notebook and the report all show these."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 
 from mpsearch.config.plan import EIGHT_BIT, describe
 from mpsearch.errors import first_few
+from mpsearch.files import PLAN
 from mpsearch.report.summary import Accuracy, Measured, Summary
 from mpsearch.search.states import Purpose
 
@@ -40,27 +42,52 @@ def accuracy(summary: Summary) -> str:
     text += " and ".join([*figures, figure(best, "images in all")])
     for end, part in best.at_ends.items():
         text += f", {part.miou_loss:.4f} at {_sizes(summary.shapes_checked[end])}"
-    if summary.within_budget:
-        text += f", within the budget of {budget.loss:g}."
+    if best.score is not None and summary.baseline.score is not None:
+        text = f"{summary.score_name} goes from FP32's {summary.baseline.score:.4f} to {best.score:.4f}. {text}"
+    slow = not budget.fast_enough(best.latency_ms or 0)
+    if budget.loss is None:
+        text += "." if summary.within_budget or slow else ", and the result is OVER one of the budget's limits."
     elif any((part.miou_loss or 0) > budget.loss for part in checked):
         text += f", OVER the budget of {budget.loss:g}."
+    elif summary.within_budget or slow:
+        text += f", within the budget of {budget.loss:g}."
     else:
         text += f", of the {budget.loss:g} allowed, but the result is OVER the budget in another of its limits."
+    if budget.latency_ms and (ms := best.latency_ms):
+        over = ms - budget.latency_ms
+        miss = f"OVER the {budget.latency_ms:g} ms allowed by {over:.3g} ms ({over / budget.latency_ms:.0%})"
+        text += f" It takes {ms:.4g} ms, " + (f"{miss}." if slow else f"within the {budget.latency_ms:g} ms allowed.")
     text += _coverage(summary)
     if budget.class_loss is not None:
         worst = max(part.any_class_loss or part.worst_class_loss or 0 for part in checked)
         text += f" The worst class loses {worst:.4f} of the {budget.class_loss:g} allowed."
     if budget.class_share is not None:
         kept = 1 - max(part.class_share_lost or 0 for part in checked)
-        text += f" The weakest class keeps {kept:.2f} of its FP32 IoU, and needs {1 - budget.class_share:.2f}."
+        lost = {
+            row.title: (row.loss or 0) / row.fp32_iou
+            for row in summary.classes
+            if row.name and row.scored and row.fp32_iou
+        }
+        which = f" ({max(lost, key=lost.__getitem__)})" if lost and max(lost.values()) > 0 else ""
+        text += f" The weakest class{which} keeps {kept:.2f} of its FP32 IoU"
+        text += f", and needs {1 - budget.class_share:.2f}."
     if budget.values is not None:
         worst = max(part.values_loss or 0 for part in checked)
         text += f" The outputs that are values are off by {worst:.4f} of the {budget.values:g} allowed."
-    if best.loss_with_masks is not None:
+    if best.loss_with_masks is not None and best.label_free_loss is not None:
         text += f" Label-free loss: {best.label_free_loss:.4f}."
-    if left_out := [str(row.label) for row in summary.classes if not row.scored]:
+    if left_out := [row.title for row in summary.classes if not row.scored]:
         text += f" Classes left out of the mean for having next to no pixels: {first_few(left_out, 24)}."
     return text
+
+
+def next_steps(summary: Summary, plan: str = PLAN) -> list[tuple[str, str | None]]:
+    """Each with its command, if it has one."""
+    command = f"mpsearch build {shlex.quote(plan)} --trial "
+    return [
+        (row.text, None if row.trial is None else f"{command}{row.trial} --output trial-{row.trial}")
+        for row in summary.advice
+    ]
 
 
 def _sizes(shapes: Mapping[str, Sequence[int]]) -> str:

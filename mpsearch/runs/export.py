@@ -1,26 +1,19 @@
 """Makes the files of a run."""
 
-import csv
-import io
 import json
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from mpsearch.config.experiment import Experiment
+from mpsearch.config.experiment import PICTURE_KEYS, Experiment
 from mpsearch.files import EXPERIMENT, PLAN, PREPARED, REPORT, SUMMARY, TABLE, TRIALS, as_bytes, digest
 from mpsearch.graph.network import Network
 from mpsearch.report.describe import Evidence, describe
 from mpsearch.report.html import render
-from mpsearch.report.summary import Summary
 from mpsearch.runs.job import Job
 from mpsearch.runs.planfile import PlanFile
-
-COLUMNS = (
-    *("number", "purpose", "latency_ms", "miou_loss", "label_free_loss", "loss_with_masks", "worst_class_loss"),
-    *("images", "within_budget", "on_front", "stopped_early", "fell_back", "seconds"),
-)
+from mpsearch.runs.trialsfile import trials_csv
 
 
 def export(job: Job, evidence: Evidence, table: bytes) -> dict[str, bytes | str]:
@@ -41,7 +34,7 @@ def export(job: Job, evidence: Evidence, table: bytes) -> dict[str, bytes | str]
     summary.plugins = [str(plugin) for plugin in experiment.target.plugins]
     files: dict[str, bytes | str] = {PLAN: saved.text(), PREPARED: prepared, TABLE: table, **winner.files}
     if evidence.searched.stopped:
-        files[TRIALS] = _trials_csv(evidence, summary)
+        files[TRIALS] = trials_csv(summary.trials, [trial.plan for trial in evidence.searched.trials])
     if not folder.is_input(EXPERIMENT):  # the user's own stays, and the summary has the one that was resolved
         files[EXPERIMENT] = summary.experiment
     summary.files = sorted([*files, REPORT])
@@ -63,21 +56,14 @@ def experiment_text(experiment: Experiment, network: Network) -> str:
 
     objects = {"model": experiment.model, "metric": experiment.metric}
     sources = {key: getattr(experiment.data, key) for key in ("images", "masks", "calibration")}
-    inputs = tuple(e.settings.model_dump() | {"name": e.name, "shape": e.shape.model_dump()} for e in network.inputs)
+    left_out = {"preprocess", *(PICTURE_KEYS if experiment.preprocess else ())}
+    inputs = tuple(
+        entry.settings.model_dump(exclude=left_out) | {"name": entry.name, "shape": entry.shape.model_dump()}
+        for entry in network.inputs
+    )
+    inputs[0]["preprocess"] = experiment.preprocess
     data = experiment.data.model_dump(exclude=set(sources), exclude_unset=True)
     given = experiment.model_dump(exclude={*objects, "data", "input", "storage", "study"}, exclude_unset=True)
     sources = {key: None if isinstance(value, tuple) else value for key, value in sources.items()}
     content = plain(objects | {"input": inputs, "data": sources | data} | given | {"output": "."})
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
-
-
-def _trials_csv(evidence: Evidence, summary: Summary) -> bytes:
-    """No cell starts with the user's text, so that no spreadsheet takes one for a formula."""
-    text = io.StringIO()
-    layers = list(evidence.searched.trials[0].plan) if evidence.searched.trials else []
-    writer = csv.writer(text)
-    writer.writerow([*COLUMNS, "error", *(f"layer {name}" for name in layers)])
-    for trial, row in zip(evidence.searched.trials, summary.trials, strict=True):
-        error = trial.error and f"failed: {trial.error}"
-        writer.writerow([*(getattr(row, column) for column in COLUMNS), error, *map(trial.plan.get, layers)])
-    return as_bytes(text.getvalue())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpsearch.config.experiment import Experiment
+from mpsearch.data.split import Split
 from mpsearch.evaluate.choose import open_worker
 from mpsearch.evaluate.evaluator import Evaluator
 from mpsearch.evaluate.task import Task
@@ -14,6 +15,7 @@ from mpsearch.evaluate.worker import DeviceWorker
 from mpsearch.files import LOG
 from mpsearch.graph.network import Network
 from mpsearch.progress import Progress
+from mpsearch.quantize.calibrate import cached_table
 from mpsearch.quantize.capabilities import Capabilities
 from mpsearch.quantize.context import QuantizationContext
 from mpsearch.quantize.scales import Scales
@@ -39,6 +41,12 @@ class Job:
         evaluator = Evaluator(self.worker, task)
         evaluator.check_fp32(indices)
         return evaluator
+
+    def table(self, task: Task, split: Split, network: Network, **changes: bool) -> bytes:
+        """`changes` replace the experiment's calibration settings."""
+        settings = self.experiment.calibration.model_copy(update=changes)
+        paired = self.worker.backend.scheme.bounded_pairs
+        return cached_table(network, *task.calibration_set(split), settings, task.known, paired=paired)
 
     def context(
         self, network: Network, table: CalibrationTable, capabilities: Capabilities, named: Collection[str]

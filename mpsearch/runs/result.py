@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import os
 import tempfile
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from mpsearch.errors import InputError
 from mpsearch.files import PLAN, STUDY, TRIALS
 from mpsearch.progress import Progress
 from mpsearch.report.summary import Summary, read_stored
+from mpsearch.runs.trialsfile import of_search, read_plans
 
 if TYPE_CHECKING:
     import optuna
@@ -51,15 +51,15 @@ class Result:
     @property
     def front(self) -> list[Point]:
         """The trials that no other beats in both latency and loss, fastest first."""
-        numbers = [trial.number for trial in self._typed.trials if trial.on_front]
-        points = self._points()
-        return sorted((points[number] for number in numbers), key=lambda point: point.latency_ms or 0)
+        rows = sorted((trial for trial in self._typed.trials if trial.on_front), key=lambda row: row.latency_ms or 0)
+        plans = read_plans(self.folder) if rows else {}
+        return [Point(row.number, row.latency_ms, row.miou_loss, row.within_budget, plans[row.number]) for row in rows]
 
     @property
     def trials(self) -> pandas.DataFrame:
         import pandas
 
-        return pandas.read_csv(self._of_search(TRIALS), index_col="number")
+        return pandas.read_csv(of_search(self.folder, TRIALS), index_col="number")
 
     @property
     def sensitivities(self) -> pandas.DataFrame:
@@ -73,7 +73,7 @@ class Result:
         from mpsearch.search.study import Study, quiet_optuna
 
         with quiet_optuna():
-            return Study(self._of_search(STUDY)).optuna
+            return Study(of_search(self.folder, STUDY)).optuna
 
     def plot(self) -> plotly.graph_objects.Figure:
         """The measured front, as in the report."""
@@ -83,18 +83,15 @@ class Result:
 
     def export(self, point: Point | int, output: str | os.PathLike[str], *, progress: bool = True) -> Result:
         """Builds, checks and writes another point, or the trial with that number, into a folder of its own."""
-        points = {} if isinstance(point, Point) else self._points()
-        if not isinstance(point, Point) and point not in points:
-            raise InputError(f"This run has no trial {point}. Its trials are {sorted(points)}.")
-        plan = (point if isinstance(point, Point) else points[point]).plan
-        return self._build(plan, Path(output).resolve(), progress)
+        plan, trial = (point.plan, point.trial) if isinstance(point, Point) else ({}, point)
+        return self._build(plan, Path(output).resolve(), progress, trial)
 
     def evaluate(self, plan: Mapping[str, str], *, progress: bool = False) -> Point:
         """Measures the best plan with these changes, by name or glob. `{"*": "int8"}` replaces all of it."""
         with tempfile.TemporaryDirectory() as scratch:
             return self._build(plan, Path(scratch), progress).best
 
-    def _build(self, changes: Mapping[str, str], output: Path, progress: bool) -> Result:
+    def _build(self, changes: Mapping[str, str], output: Path, progress: bool, trial: int | None = None) -> Result:
         from mpsearch.runs.rebuild import rebuild
 
         lowered = {name: str(precision).lower() for name, precision in changes.items()}
@@ -103,28 +100,10 @@ class Result:
         given: dict[str, Any] = {}
         if own := self._experiment:
             given = {"model": own.model, "metric": own.metric, "images": own.data.images, "masks": own.data.masks}
+            given["preprocess"] = own.preprocess
         layers = cast(Mapping[str, Precision], lowered)
-        rebuild(self.folder / PLAN, output, changes=layers, given=given, progress=Progress(shown=progress))
+        rebuild(self.folder / PLAN, output, changes=layers, trial=trial, given=given, progress=Progress(shown=progress))
         return Result(output, self._experiment)
-
-    def _of_search(self, name: str) -> Path:
-        if not (self.folder / name).is_file():
-            raise InputError(f"{self.folder} has no {name}: it holds a build, or a search without trials.")
-        return self.folder / name
-
-    def _points(self) -> dict[int, Point]:
-        if not self._typed.trials:
-            return {}
-        with self._of_search(TRIALS).open(encoding="utf-8", newline="") as file:
-            rows = list(csv.DictReader(file))
-        plans = [
-            Plan({key[6:]: cast(Precision, value) for key, value in row.items() if key.startswith("layer ")})
-            for row in rows
-        ]
-        return {
-            trial.number: Point(trial.number, trial.latency_ms, trial.miou_loss, trial.within_budget, plan)
-            for trial, plan in zip(self._typed.trials, plans, strict=True)
-        }
 
     def __repr__(self) -> str:
         from mpsearch.report.text import headline

@@ -17,7 +17,6 @@ from mpsearch.files import digest
 from mpsearch.graph.network import Network
 from mpsearch.graph.rewrite import rewrite
 from mpsearch.graph.source import load_source
-from mpsearch.quantize.calibrate import cached_table
 from mpsearch.quantize.capabilities import Capabilities
 from mpsearch.quantize.context import QuantizationContext
 from mpsearch.quantize.equalize import equalize
@@ -47,7 +46,8 @@ class Problem:
 
     @property
     def request(self) -> str:
-        return digest(self.identity, asdict(self.budget), self.task.experiment.search.model_dump())
+        experiment = self.task.experiment
+        return digest(self.identity, asdict(self.budget), experiment.search.model_dump(), experiment.data.class_names)
 
 
 def other_workers(job: Job, workers: int) -> list[DeviceWorker]:
@@ -65,7 +65,10 @@ def prepare(job: Job) -> tuple[Task, Network, Plan]:
 def probe(job: Job, task: Task, network: Network, pins: Plan) -> Problem:
     capabilities = find_capabilities(job.worker, network, {*job.experiment.precisions, *pins.values()})
     budget = task.metric.budget(job.experiment)
-    job.say(f"{len(network.layers)} layers, {len(task.samples)} images. Budget: {budget.loss:g} {task.metric.name}")
+    limits = [
+        f"{n:g} {what}" for n, what in ((budget.loss, task.metric.name), (budget.latency_ms, "ms")) if n is not None
+    ]
+    job.say(f"{len(network.layers)} layers, {len(task.samples)} images. Budget: {' and '.join(limits)}")
     identity = identify(task, network, job.worker.info, capabilities, pins)
     return Problem(task, network, pins, capabilities, budget, identity)
 
@@ -88,14 +91,9 @@ def run_reference(job: Job, problem: Problem) -> tuple[Evaluator, StoredStudy, S
     return evaluator, stored, split
 
 
-def _table(job: Job, task: Task, split: Split, network: Network, **changes: bool) -> bytes:
-    settings, paired = job.experiment.calibration.model_copy(update=changes), job.worker.backend.scheme.bounded_pairs
-    return cached_table(network, *task.calibration_set(split), settings, task.known, paired=paired)
-
-
 def calibrate(job: Job, problem: Problem, study: Study, split: Split) -> tuple[QuantizationContext, bytes]:
     job.say(f"Resuming with {done} finished trials" if (done := len(study.trials())) else "Calibrating")
-    make = partial(_table, job, problem.task, split, problem.network)
+    make = partial(job.table, problem.task, split, problem.network)
     table = CalibrationTable.parse(content := study.once("table", make), "The study's calibration table")
     if job.worker.backend.scheme.bounded_pairs and table.saturates:  # a study of version 0.1
         table = CalibrationTable.parse(content := make(), "The calibration table")
@@ -122,7 +120,8 @@ def run_trials(
     loop = Loop(study, analyzer, problem.budget, job.experiment.search, baseline_ms, job.started, job.say)
     stopped = loop.run([evaluator, *map(evaluator.sibling, others)])
     job.stack.enter_context(interrupts.put_off(job.say))
-    return Searched(study.trials(), analyzer.measured, baseline_ms, problem.pins, stopped)
+    options = sorted(analyzer.context.capabilities.options)
+    return Searched(study.trials(), analyzer.measured, baseline_ms, problem.pins, stopped, options)
 
 
 def check_short_list(
@@ -142,7 +141,7 @@ def publish(
 ) -> None:
     task = problem.task
     if outcome.winner.candidate.trial is None:  # a plain build won, and its plan needs a table of its own
-        table = _table(job, task, split, task.prepared, equalize=False)
+        table = job.table(task, split, task.prepared, equalize=False)
     if searched.stopped in (Stop.CONVERGED, Stop.TRIAL_LIMIT) and not outcome.failed_trials:
         searched = replace(searched, request=problem.request)
     files = export(job, Evidence(task.name, task.sha256, outcome, task, split, problem.budget, searched), table)

@@ -21,7 +21,7 @@ from mpsearch.search.analyzer import SensitivityAnalyzer
 from mpsearch.search.sampler import GuidedSampler
 from mpsearch.search.states import Goal, Purpose, Stop
 from mpsearch.search.study import CONSTRAINT, Study
-from mpsearch.search.trial import Trial, parameter, stored
+from mpsearch.search.trial import Trial, excess, parameter, stored
 
 
 @dataclass(frozen=True)
@@ -135,5 +135,5 @@ class Loop:
         trial.set_user_attr(
             "times", {"seconds": end - self.started, "planning_seconds": planning, "measuring_seconds": end - start}
         )
-        trial.set_constraint(CONSTRAINT, self.budget.used(measurement.loss) - 1)
+        trial.set_constraint(CONSTRAINT, excess(measurement, self.budget))
         return measurement.loss.value, measurement.latency.ms

@@ -1,4 +1,4 @@
-"""The integer program: the plan with the least predicted latency, under a cap on predicted noise."""
+"""The integer program: the plan with the least predicted latency, under a cap on predicted noise, or the reverse."""
 
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -57,8 +57,10 @@ def solve(
     *,
     taken: Sequence[Plan] = (),
     failed: Sequence[Plan] = (),
+    max_ms: float | None = None,
 ) -> Plan | None:
-    """The answer differs from every `taken` plan, and keeps at most half of what was lowest in a `failed` one."""
+    """The answer differs from every `taken` plan, and keeps at most half of what was lowest in a `failed` one.
+    With `max_ms`, in the terms of `latency.predict`, it is the least noisy plan that is that fast."""
     program, context, space = _Program(), cost_graph.context, cost_graph.space
     for name, choices in space.items():
         program.costs |= {(name, precision): latency.cost(name, precision) for precision in choices}
@@ -91,7 +93,13 @@ def solve(
     for choice, terms in cost_graph.terms.items():
         for term in terms:
             program.at_most([(choice, 1)], [(term, 1)])
-    program.at_most([(term, min(weight / cap, 2)) for term, weight in noise.items()], [], slack=1)
+    if max_ms is None:
+        program.at_most([(term, min(weight / cap, 2)) for term, weight in noise.items()], [], slack=1)
+    else:
+        unit = max(abs(max_ms), 1e-9)
+        spare = max_ms - sum(map(latency.float_cost, context.followers))
+        program.at_most([(variable, ms / unit) for variable, ms in program.costs.items()], [], slack=spare / unit)
+        program.costs = {term: weight / cap for term, weight in noise.items()}
 
     for plan in taken:
         program.at_most([(choice, 1) for choice in plan.items()], [], slack=len(plan) - 1)

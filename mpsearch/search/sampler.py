@@ -1,5 +1,6 @@
 """The default sampler: the uniform plans, then the integer program's, until it expects no more gain."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial
@@ -24,6 +26,7 @@ from mpsearch.search.trial import Trial, measured, parameter
 WORTH_A_TRIAL = 0.005  # the predicted gain, as a share of the best latency
 PATIENCE = 5  # trials in a row that bring no faster plan within the budget
 AIM = 0.985  # of the budget
+LATENCY_AIMS = (0.99, 0.9)  # of max_latency_ms
 FRONT = (0.8, 0.55, 1.5)  # further aims: two safer plans to fall back on, and one that shows what more budget buys
 
 
@@ -66,9 +69,41 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         if self.next_uniform(trials, ()) or not known:
             return None  # another worker is still measuring what the models are fitted on
         latency = LatencyModel(self._analyzer.cost_graph(), [(trial.plan, measurement) for trial, measurement in known])
+        if budget.latency_ms is not None:
+            proposal = self._for_latency(budget.latency_ms, latency, trials, running)
+            if proposal or any(trial.meets(budget) for trial in trials):
+                return proposal
+        return self._for_loss(latency, trials, running)  # which is also the nearest to a latency that cannot be met
+
+    def _for_latency(
+        self, limit: float, latency: LatencyModel, trials: Sequence[Trial], running: Sequence[Plan]
+    ) -> Proposal | None:
+        """The least noisy plan that is fast enough, and then a faster one, in case the last timing is less kind."""
+        known, graph = measured(trials), self._analyzer.cost_graph()
+        if any(set(t.plan.values()) == {"fp32"} and m.latency.ms <= LATENCY_AIMS[-1] * limit for t, m in known):
+            return None
+        scale = Budget(max(m.loss.risk[0] for _, m in known) / 2 or 1)
+        noise = fit_noise(graph, [(trial.plan, scale.used(m.loss)) for trial, m in known])
+        nearest, at = min(known, key=lambda pair: abs(pair[1].latency.ms - limit))
+        offset, times = at.latency.ms - latency.predict(nearest.plan), {t.plan: m.latency.ms for t, m in known}
+        failed = [trial.plan for trial in trials if trial.error]
+        for share in LATENCY_AIMS:
+            purpose = Purpose(Goal.BUDGET, f"{share * limit:.4g} ms")
+            tried = [times.get(trial.plan, math.inf) for trial in trials if trial.purpose == purpose]
+            if len(tried) >= PATIENCE or (share != LATENCY_AIMS[0] and min(tried, default=math.inf) <= limit):
+                continue
+            for aim in share * limit * 0.97 ** np.arange(6):
+                plan = solve(graph, latency, noise, 1, taken=running, failed=failed, max_ms=aim - offset)
+                if plan is None or times.get(plan, math.inf) <= limit:
+                    break
+                if plan not in times:
+                    return Proposal(plan, purpose)
+        return None
+
+    def _for_loss(self, latency: LatencyModel, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
+        budget, known = self._budget, measured(trials)
         best = next(((trial, measurement) for trial, measurement in known if trial.passes(budget)), None)
-        for_classes = "" if budget.class_loss is None else f" and {budget.class_loss:g} a class"
-        purpose = Purpose(Goal.BUDGET, f"{budget.loss:g}{for_classes}")
+        purpose = Purpose(Goal.BUDGET, str(budget))
         misses = [t for t in trials if t.purpose == purpose and (best is None or t.number > best[0].number)]
         # A plan that stopped early under a smaller budget is worth finishing now.
         settled = {
@@ -88,8 +123,8 @@ class GuidedSampler(optuna.samplers.BaseSampler):
             if plan in settled and settled[plan].passes(budget):
                 break
             aim *= 0.95 if plan in settled else 1
-        if best and best[0] is known[0][0] and not best[0].plan.has_eight_bits:
-            return None  # 8 bits do not pay here, so there is no front to draw
+        if budget.latency_ms or (best and best[0] is known[0][0] and not best[0].plan.has_eight_bits):
+            return None  # where 8 bits do not pay there is no front to draw
         for share in FRONT[:1] if self._analyzer.slow_builds else FRONT:
             label = Purpose(Goal.EXPLORE, f"{share:.0%} of {budget.loss:g}")
             if not any(trial.purpose == label for trial in trials):

@@ -21,7 +21,7 @@ from mpsearch.config.plan import Plan
 from mpsearch.errors import InputError, MpsearchError
 from mpsearch.evaluate.budget import Budget
 from mpsearch.files import FORMAT_VERSION, check_format
-from mpsearch.search.trial import Trial, plan_of
+from mpsearch.search.trial import Trial, excess, plan_of
 
 LOCAL_NAME = "mpsearch"
 CONSTRAINT = "budget"
@@ -104,7 +104,7 @@ def _retry(study: optuna.Study, trial: FrozenTrial) -> None:
 
 
 def limits(budget: Budget) -> list[float | None]:
-    return [budget.loss, budget.class_loss]
+    return [budget.loss, budget.class_loss, *filter(None, [budget.latency_ms])]
 
 
 def _restated(trial: FrozenTrial, budget: Budget) -> FrozenTrial:
@@ -112,7 +112,7 @@ def _restated(trial: FrozenTrial, budget: Budget) -> FrozenTrial:
         return trial
     kept = {key: getattr(trial, key) for key in ("values", "params", "distributions", "user_attrs")}
     kept["system_attrs"] = {key: value for key, value in trial.system_attrs.items() if CONSTRAINT not in key}
-    restated = optuna.trial.create_trial(**kept, constraints={CONSTRAINT: budget.used(found.loss) - 1})
+    restated = optuna.trial.create_trial(**kept, constraints={CONSTRAINT: excess(found, budget)})
     restated.datetime_start, restated.datetime_complete = trial.datetime_start, trial.datetime_complete
     return restated
 

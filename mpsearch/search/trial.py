@@ -1,5 +1,6 @@
 """A finished trial, as it is stored in Optuna and read back."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,13 +66,23 @@ class Trial:
         found = self.measurement
         return found is not None and not found.stopped_early and budget.used(found.loss) <= 1
 
+    def meets(self, budget: Budget) -> bool:
+        """Whether it passes, and is as fast as was asked."""
+        return self.passes(budget) and self.measurement is not None and budget.fast_enough(self.measurement.latency.ms)
+
     def line(self, budget: Budget) -> str:
         result = f"failed: {self.error}"
         if found := self.measurement:
             verdict = "ok" if self.passes(budget) else "over" if budget.used(found.loss, 0) > 1 else "too close"
             verdict = f"over after {found.loss.images} images" if found.stopped_early else verdict
+            verdict = verdict if budget.fast_enough(found.latency.ms) else f"{verdict}, too slow".removeprefix("ok, ")
             result = f"{found.latency.ms:8.3f} ms  loss {found.loss.value:7.4f}  {verdict}"
         return f"Trial {self.number:<3} {describe(self.plan.counts()):<26} {result}"
+
+
+def excess(measurement: Measurement, budget: Budget) -> float:
+    """Optuna's constraint, which holds at 0 and below."""
+    return max(budget.used(measurement.loss), measurement.latency.ms / (budget.latency_ms or math.inf)) - 1
 
 
 def measured(trials: Iterable[Trial]) -> list[tuple[Trial, Measurement]]:

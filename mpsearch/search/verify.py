@@ -12,7 +12,7 @@ from mpsearch.data.split import Split
 from mpsearch.errors import BuildError, InputError
 from mpsearch.evaluate import jobs
 from mpsearch.evaluate.budget import Budget, Loss
-from mpsearch.evaluate.evaluator import Evaluator
+from mpsearch.evaluate.evaluator import NOT_A_NUMBER, Evaluator
 from mpsearch.evaluate.metrics.interface import Change, Records
 from mpsearch.evaluate.worker import EngineHandle, Latency
 from mpsearch.graph.inputs import batch_size, ends, one_image, resample
@@ -56,6 +56,10 @@ class Checked:
         """All that the budget holds for."""
         return [loss for loss in (self.loss, self.held_out, *self.at_ends.values()) if loss]
 
+    def meets(self, budget: Budget) -> bool:
+        fast = self.latency is None or budget.fast_enough(self.latency.ms)
+        return fast and all(budget.used(loss, margin=0) <= 1 for loss in self.losses)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -72,7 +76,7 @@ class Outcome:
 
 def short_list(trials: Sequence[Trial], context: QuantizationContext, budget: Budget) -> list[Candidate]:
     """The fastest plan within the budget and any that may be as fast, then ones that are clearly safer, and last the
-    fastest without 8 bits."""
+    fastest without 8 bits. For a latency, the most accurate ones that are that fast come first."""
     passing = [(trial, m.latency.ms, budget.used(m.loss)) for trial, m in measured(trials) if trial.passes(budget)]
     chosen = [trial for trial, ms, _ in passing[:SHORT_LIST] if ms <= NEAR_TIE * passing[0][1]]
     safer: list[Trial] = []
@@ -88,8 +92,20 @@ def short_list(trials: Sequence[Trial], context: QuantizationContext, budget: Bu
     last = floats[:1] or [trial for trial, *_ in sorted(passing, key=lambda row: row[2])[:1]]
     if not passing:  # as pins may have it: the nearest is exported, and called over the budget
         last = [trial for trial, _ in sorted(measured(trials), key=lambda pair: budget.used(pair[1].loss))[:1]]
-    listed = {trial.number: trial for trial in (*(t for t in chosen + safer if t not in floats), *last)}
+    others = [*(trial for trial in chosen + safer if trial not in floats), *last]
+    accurate = _most_accurate(trials, budget)
+    listed = {trial.number: trial for trial in (*accurate, *(others[:1] + last if accurate else others))}
     return [Candidate(f"trial {trial.number}", context, trial.plan, trial.number) for trial in listed.values()]
+
+
+def _most_accurate(trials: Sequence[Trial], budget: Budget) -> list[Trial]:
+    """For a latency: the most accurate plan that may be that fast, then ever faster ones."""
+    chosen, ceiling = [], NEAR_TIE * (budget.latency_ms or 0)
+    for trial, found in sorted(measured(trials), key=lambda pair: pair[1].loss.risk):
+        if trial.passes(budget) and found.latency.ms <= ceiling:
+            chosen.append(trial)
+            ceiling = found.latency.ms
+    return chosen[: SHORT_LIST + 1]
 
 
 def verify(
@@ -102,7 +118,8 @@ def verify(
     fp16: bool,
 ) -> Outcome:
     """Picks the fastest that passes, among the candidates and those plain builds that are `eligible`, or else the
-    one that comes nearest. Without a budget, any that runs passes."""
+    one that comes nearest. For a latency, the first in the order of accuracy that meets it goes before them.
+    Without a budget, any that runs passes."""
     task = evaluator.task
     precisions: list[Precision] = ["fp32", "fp16"] if fp16 else ["fp32"]
     plains = {p: Candidate(f"plain {p.upper()}", *evaluator.plain(p)) for p in precisions}
@@ -133,8 +150,12 @@ def verify(
 
         runners = [*candidates, *(candidate for p, candidate in plains.items() if p in eligible)]
         runners = [candidate for candidate in runners if candidate.name in engines]
+        accurate = sorted(runners, key=lambda c: (c.plan.has_eight_bits, c is not plains["fp32"]))
         head_start = {candidate.name: 1 - WORTH_LEAVING_PLAIN for candidate in plains.values()}
         runners.sort(key=lambda c: np.median(times[c.name] / times["plain FP32"]) * head_start.get(c.name, 1))
+        if budget and budget.latency_ms:
+            fast = [candidate for candidate in accurate if budget.fast_enough(float(np.median(times[candidate.name])))]
+            runners = fast + [candidate for candidate in runners if candidate not in fast]
         rejected = [result for result in results.values() if result.candidate in candidates]
         for candidate in runners:
             result = check(candidate)
@@ -164,7 +185,8 @@ def _score(evaluator: Evaluator, candidate: Candidate, engine: EngineHandle, lat
     except BuildError as error:
         return Checked(candidate, latency, error=str(error))
     held_out = evaluator.loss(unseen, [records[index] for index in unseen]) if split.held_out else None
-    return Checked(candidate, latency, evaluator.loss(everything, records), held_out, at_ends, records=records)
+    result = Checked(candidate, latency, evaluator.loss(everything, records), held_out, at_ends, records=records)
+    return result if all(loss.is_finite for loss in result.losses) else Checked(candidate, latency, error=NOT_A_NUMBER)
 
 
 def _examine(evaluator: Evaluator, result: Checked, engine: EngineHandle) -> Checked:

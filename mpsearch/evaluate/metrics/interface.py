@@ -1,13 +1,15 @@
 """What every metric offers. It measures each image once, and any set of those records can then be scored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mpsearch.config.experiment import Experiment
+from mpsearch.data.fitting import Window
 from mpsearch.data.outputs import MaskOutput
 from mpsearch.data.samples import Samples
 from mpsearch.evaluate.budget import MAX_LOSS, Budget
@@ -23,8 +25,13 @@ CURE = "Check input.color, input.divide_by, input.mean and input.std against how
 
 @dataclass(frozen=True)
 class Sample:
+    """One image. A user's metric class gets this too."""
+
     index: int
     name: str
+    path: Path | None = None
+    label_path: Path | None = None
+    window: Window | None = None  # the part of the picture that the model saw
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,10 @@ class Resamples:
 
     block: np.ndarray  # of each image
     draws: np.ndarray  # as (sets, blocks): how often each block is in each set
+
+    def sets(self, records: Records) -> Iterator[list[Any]]:
+        for draw in self.draws:
+            yield [records[number] for number in np.repeat(np.arange(len(records)), draw[self.block]).tolist()]
 
     def sums(self, records: Records) -> np.ndarray:
         totals = np.zeros((self.draws.shape[1], *np.shape(records[0])))
@@ -84,6 +95,8 @@ class Metric(ABC):
     scored: tuple[str, ...]  # the outputs that it reads
     higher_is_better = True
     name = "loss"
+    score_name = "score"  # of its own value, where there are labels
+    resamples = 400
 
     @abstractmethod
     def measure(self, outputs: Outputs, sample: Sample) -> Any:
@@ -94,8 +107,7 @@ class Metric(ABC):
 
     def scores(self, records: Records, resamples: Resamples) -> Scores:
         """A metric whose records add up can do this faster."""
-        sets = (np.repeat(np.arange(len(records)), draw[resamples.block]) for draw in resamples.draws)
-        return Scores({"all": np.array([self.score([records[n] for n in chosen.tolist()]) for chosen in sets])})
+        return Scores({"all": np.array(list(map(self.score, resamples.sets(records))))})
 
     def remember(self, outputs: Outputs, sample: Sample) -> None:
         """Gets FP32's outputs before they are measured, and keeps them for `reference`."""
@@ -109,7 +121,7 @@ class Metric(ABC):
         return Sample(index, self.samples.names[index])
 
     def budget(self, experiment: Experiment) -> Budget:
-        return Budget(MAX_LOSS if experiment.max_loss is None else experiment.max_loss)
+        return Budget.of(experiment.max_loss, MAX_LOSS, experiment.max_latency_ms)
 
     def check(self, dataset: Dataset, indices: Sequence[int], fp32: Records) -> None:  # noqa: B027
         """Stops a run in which FP32's records say so little that every plan would pass."""

@@ -37,10 +37,23 @@ class MeanIoU(Metric):
     outputs: tuple[MaskOutput, ...]
     class_tables: Mapping[str, np.ndarray]  # for the outputs that have true masks
     values: similarity.Similarity  # for outputs that are numbers, beside the masks
+    class_names: tuple[str, ...]
+    score_name = "mIoU"
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return "mIoU loss against masks" if self.class_tables else "label-free mIoU loss"
+        return f"{self.score_name} loss against masks" if self.class_tables else f"label-free {self.score_name} loss"
+
+    def per_class(self, overlap: np.ndarray) -> np.ndarray:
+        """What the mean is taken of, from each class's IoU."""
+        return overlap
+
+    def asked(self, experiment: Experiment) -> float | None:
+        return experiment.max_miou_loss
+
+    def class_name(self, output: MaskOutput, label: int) -> str | None:
+        named = output.classes in (len(self.class_names), UNKNOWN_CLASSES) and label < len(self.class_names)
+        return self.class_names[label] if named else None
 
     @property
     def masks(self) -> tuple[MaskOutput, ...]:
@@ -84,7 +97,7 @@ class MeanIoU(Metric):
         for number, against in self.comparisons:  # true masks come last, and so decide
             name, counts = self.outputs[number].name, sums[:, number, against]
             overlap, scored = iou.iou(counts), iou.class_set(counts[0])
-            means[name] = iou.mean(overlap[:, scored])
+            means[name] = iou.mean(self.per_class(overlap[:, scored]))
             if against == AGAINST_FP32:
                 free[name] = means[name]
             classes[name] = overlap, scored, (counts[:, 0] >= iou.MIN_CLASS_PIXELS) & (overlap >= iou.MIN_CLASS_IOU)
@@ -93,11 +106,10 @@ class MeanIoU(Metric):
         return Scores(means, list(self.class_tables), free, joined, values)
 
     def budget(self, experiment: Experiment) -> Budget:
-        loss, class_loss = experiment.max_miou_loss, experiment.max_class_iou_loss
-        if loss is None:
-            loss = 0.01 if self.class_tables else MAX_LOSS
-        values = self.values.budget(experiment).loss if self.values.scored else None
-        return Budget(loss, class_loss, max(CLASS_SHARE, loss, class_loss or 0), values)
+        budget = Budget.of(self.asked(experiment), 0.01 if self.class_tables else MAX_LOSS, experiment.max_latency_ms)
+        class_loss, values = experiment.max_class_iou_loss, self.values.budget(experiment).loss
+        share = max(CLASS_SHARE, budget.loss or 0, class_loss or 0)
+        return replace(budget, class_loss=class_loss, class_share=share, values=values if self.values.scored else None)
 
     def check(self, dataset: Dataset, indices: Sequence[int], fp32: Records) -> None:
         from mpsearch.evaluate.metrics.mismatch import check_fit, check_meaning  # SciPy, which the worker never needs
@@ -146,6 +158,7 @@ class MeanIoU(Metric):
             for label in np.flatnonzero(shown).tolist():
                 pixels, losses = int(counts[1, label]), before[:, label] - after[:, label]
                 rows.append({"output": output.name, "class": label, "pixels": pixels, "scored": bool(scored[label])})
+                rows[-1]["name"] = self.class_name(output, label)
                 if pixels:
                     rows[-1] |= {"fp32_iou": before[0, label], "iou": after[0, label], "loss": losses[0]}
                     rows[-1]["loss_interval"] = np.nanquantile(losses[1:], [0.025, 0.975]).tolist()
@@ -161,13 +174,19 @@ class MeanIoU(Metric):
         return changes
 
 
-def make(dataset: Dataset) -> tuple[Metric, str]:
+def make(dataset: Dataset, kind: type[MeanIoU] = MeanIoU) -> tuple[Metric, str]:
     experiment, masks = dataset.experiment, dataset.masks()
     outputs = mask_outputs(dataset.network, dataset.fp32, experiment.outputs, masks.keys())
     if not outputs:
         if (experiment.max_miou_loss, experiment.max_class_iou_loss) != (None, None):
             raise InputError("No output is a mask, so there is no IoU to lose. Set max_loss, the budget for values.")
         return similarity.make(dataset)
+    names, counts = experiment.data.class_names, [output.classes for output in outputs]
+    if names and len(names) not in counts and UNKNOWN_CLASSES not in counts:
+        raise InputError(
+            f"data.class_names has {len(names)} names, and '{outputs[0].name}' has {counts[0]} classes. Name each of "
+            "the model's classes in its order, the background too, and nothing else."
+        )
     tables, identity = {}, [dataset.identity]
     for number, output in enumerate(outputs):
         if output.name in masks:
@@ -179,4 +198,4 @@ def make(dataset: Dataset) -> tuple[Metric, str]:
     if multilabel or numbers or dataset.unscored:
         identity.append(digest(multilabel, numbers, dataset.unscored))
     values = similarity.Similarity(dataset.samples, numbers)
-    return MeanIoU(dataset.samples, dataset.scored, outputs, tables, values), digest(identity)
+    return kind(dataset.samples, dataset.scored, outputs, tables, values, names), digest(identity)

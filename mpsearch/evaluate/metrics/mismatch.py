@@ -40,7 +40,8 @@ class Finding:
 def check_meaning(metric: MeanIoU, sums: np.ndarray) -> None:
     for output, (predicted, against_masks) in zip(metric.outputs, sums, strict=True):
         if iou.class_set(predicted).sum() < (1 if output.multilabel else 2):
-            answer = "no class anywhere" if output.multilabel else f"class {predicted[1].argmax()} everywhere"
+            name = metric.class_name(output, label := int(predicted[1].argmax())) or label
+            answer = "no class anywhere" if output.multilabel else f"class {name} everywhere"
             raise InputError(
                 f"FP32 predicts {answer} in '{output.name}', so every plan would pass. {CURE}, and that the images "
                 "show what it looks for."
@@ -50,7 +51,7 @@ def check_meaning(metric: MeanIoU, sums: np.ndarray) -> None:
             raise InputError(
                 f"FP32 scores near chance against the masks of '{output.name}' (mIoU {iou.miou(against_masks):.3f}), "
                 f"so every plan would pass. {CURE}, and that the masks number the classes as the model does "
-                "(data.label_map)."
+                "(data.label_map, data.reduce_zero_label)."
             )
 
 

@@ -1,38 +1,34 @@
-"""The user's own metric."""
+"""The user's own metric, as a function of FP32's outputs and a candidate's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from mpsearch.config.user_code import UserCode, code_of
 from mpsearch.errors import InputError
 from mpsearch.evaluate.dataset import Dataset
+from mpsearch.evaluate.metrics import own_class
 from mpsearch.evaluate.metrics.interface import Metric, Outputs, Records, Sample
-from mpsearch.evaluate.metrics.user_code import code_of, load_function
+from mpsearch.evaluate.metrics.spoiling import SPOILING
 from mpsearch.files import digest
 
 SPOILED_IMAGES = 6
+USAGE = ". It is called as function(reference, candidate) with two dicts of arrays, and returns that image's loss."
 
 
 @dataclass(frozen=True)
 class OwnFunction(Metric):
     """The mean over images of `function(reference, candidate)`."""
 
-    function: Callable[[Outputs, Outputs], float] | str
-    version: str  # a digest of its code
+    code: UserCode
     name = "loss by your function"
     higher_is_better = False
 
     def measure(self, outputs: Outputs, sample: Sample) -> float:
-        function = load_function(self.function, self.version) if isinstance(self.function, str) else self.function
-        try:
+        with self.code.running(f"on {sample.name}", USAGE) as function:
             return float(function(self.reference(sample.index), {name: outputs[name] for name in self.scored}))
-        except Exception as error:
-            raise InputError(
-                f"The metric failed on {sample.name} with {error!r}. It is called as "
-                "function(reference, candidate) with two dicts of arrays, and returns that image's loss."
-            ) from None
 
     def score(self, records: Records) -> float:
         return sum(records) / len(records)
@@ -68,23 +64,15 @@ class OwnFunction(Metric):
 
 
 def make(dataset: Dataset) -> tuple[Metric, str]:
-    code = code_of(given := dataset.experiment.metric)
-    metric = OwnFunction(dataset.samples, dataset.scored, given, digest(*code))
-    return metric, digest(dataset.identity, *code, *dataset.unscored)
-
-
-def _shuffled(values: np.ndarray) -> np.ndarray:
-    return np.random.default_rng(0).permutation(values.ravel()).reshape(values.shape)
-
-
-def _towards(extreme: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
-    """Every value becomes the extreme of itself and another, which keeps it one that the output can hold."""
-    return lambda values: np.asarray(extreme(np.stack([values, _shuffled(values)])))
-
-
-SPOILING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "shuffled": _shuffled,
-    "made larger": _towards(lambda pairs: pairs.max(0)),
-    "made smaller": _towards(lambda pairs: pairs.min(0)),
-    "set to zero": np.zeros_like,
-}
+    source = code_of("metric", dataset.experiment.metric)
+    code, identity = UserCode("metric", dataset.experiment.metric, digest(*source)), [dataset.identity, *source]
+    with code.running("to start") as own:
+        is_class = hasattr(own, "measure") or hasattr(own, "score") or not callable(own)
+    if is_class:
+        metric, labels = own_class.make(dataset, code)
+        return metric, digest(*identity, *dataset.unscored, labels)
+    if dataset.experiment.data.masks is not None:
+        raise InputError(
+            "A metric function gets no labels. Remove data.masks, or write a class with measure and score."
+        )
+    return OwnFunction(dataset.samples, dataset.scored, code), digest(*identity, *dataset.unscored)

@@ -1,4 +1,4 @@
-"""The user's own metric function: loading it, and finding the code that it rests on."""
+"""The user's own metric or preprocessing: loading and calling it, and finding the code that it rests on."""
 
 import ast
 import importlib
@@ -9,8 +9,10 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -19,12 +21,13 @@ from typing import Any
 
 import cloudpickle
 
-from mpsearch.errors import InputError
+from mpsearch.errors import InputError, suggest
+from mpsearch.files import digest
 
-_LOCK = threading.Lock()
+_LOCK = threading.RLock()  # the user's code need not be safe for threads
 _INSTALLED = (
     *(sysconfig.get_path(part) for part in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *(*site.getsitepackages(), site.getusersitepackages(), Path(__file__).parents[2]),
+    *(*site.getsitepackages(), site.getusersitepackages(), Path(__file__).parents[1]),
 )
 
 
@@ -32,29 +35,67 @@ def _is_users(file: str | None) -> bool:
     return bool(file) and not any(Path(str(file)).is_relative_to(str(folder)) for folder in _INSTALLED)
 
 
-class FileFunction:
-    """FILE.py:FUNCTION, which may import what lies beside it. Those modules are visible only while it runs, so that a
+def describe_error(error: BaseException) -> str:
+    """With the last line of the user's that it passed through."""
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+    own = [f"{file}:{line}: " for file, line in places if _is_users(file) and not file.startswith("<frozen")]
+    said = " ".join(str(error.msg if isinstance(error, SyntaxError) else error).split())[:500]
+    return f"{own[-1] if own else ''}{type(error).__name__}: {said}"
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """A function or a class that a setting names or holds. It can be sent to another process."""
+
+    setting: str
+    given: Any
+    version: str  # a digest of all that decides what it does
+
+    @classmethod
+    def of(cls, setting: str, given: Any) -> "UserCode":
+        return cls(setting, given, digest(*code_of(setting, given)))
+
+    @contextmanager
+    def running(self, doing: str, hint: str = "") -> Iterator[Any]:
+        """Gives the function, or an instance of the class. What goes wrong becomes one error with a file and a line."""
+        file = _load(self.setting, self.given, self.version) if isinstance(self.given, str) else None
+        try:
+            with file.imports() if file else _LOCK:
+                value = file.value if file else self.given
+                yield _instance(value) if inspect.isclass(value) else value  # type: ignore[arg-type]
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{self.setting} failed {doing}: {describe_error(error)}{hint}") from error
+
+
+@cache
+def _instance(kind: type) -> Any:
+    return kind()
+
+
+class _File:
+    """FILE.py:NAME, which may import what lies beside it. Those modules are visible only while it runs, so that a
     later run in this process reads them anew."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, setting: str, address: str) -> None:
         file, _, name = address.rpartition(":")
         if not Path(file).is_file():
-            raise InputError(f"metric: {file} does not exist. Paths are relative to the experiment file.")
+            raise InputError(f"{setting}: {file} does not exist. Paths are relative to the experiment file.")
         self.file = Path(file)
         self.modules: dict[str, ModuleType] = {}
         importlib.invalidate_caches()
         try:
-            with self._imports():
-                self._function = runpy.run_path(file)[name]
-        except Exception as error:
-            raise InputError(f"metric: the function '{name}' could not be loaded from {file}: {error!r}") from None
-
-    def __call__(self, *arguments: Any) -> Any:
-        with self._imports():
-            return self._function(*arguments)
+            with self.imports():
+                names = runpy.run_path(file)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{setting}: '{name}' could not be loaded: {describe_error(error)}") from error
+        if name not in names:
+            raise InputError(f"{setting}: {file} has no '{name}'. {suggest(name, (n for n in names if n[0] != '_'))}")
+        self.value = names[name]
 
     @contextmanager
-    def _imports(self) -> Iterator[None]:
+    def imports(self) -> Iterator[None]:
         with _LOCK:
             before, setting, folder = set(sys.modules), sys.dont_write_bytecode, str(self.file.parent)
             sys.path.append(folder)  # last, so that nothing there hides a library
@@ -72,16 +113,16 @@ class FileFunction:
 
 
 @cache
-def load_function(address: str, version: str) -> FileFunction:
+def _load(setting: str, address: str, version: str) -> _File:
     """`version` tells one state of the code from another."""
-    return FileFunction(address)
+    return _File(setting, address)
 
 
-def code_of(function: Callable[..., Any] | str) -> list[object]:
+def code_of(setting: str, function: Any) -> list[object]:
     """All that decides what the function does, short of installed packages: its own code, its name, and the code of
     the user's modules that it imports, however indirectly."""
     if isinstance(function, str):
-        loaded = FileFunction(function)
+        loaded = _File(setting, function)
         folders = [*sys.path, str(loaded.file.parent)]
         files = [Path(file) for module in loaded.modules.values() if (file := vars(module).get("__file__"))]
         imported = _with_imports([loaded.file, *files], folders)
@@ -92,7 +133,7 @@ def code_of(function: Callable[..., Any] | str) -> list[object]:
         pickler.dump(function)
     except Exception as error:  # whatever an object's own __reduce__ raises
         raise InputError(
-            f"The metric cannot be sent to another process: {error!r}. Name it as FILE.py:FUNCTION."
+            f"The {setting} cannot be pickled for another process: {error!r}. Name it as FILE.py:NAME."
         ) from None
     files = [file for name in pickler.modules - {"__main__"} for file in _files_of(name, sys.path)]
     return [content.getvalue(), "", *sorted(file.read_bytes() for file in _with_imports(files, sys.path))]
