@@ -108,9 +108,12 @@ def _names(value: Any, info: ValidationInfo) -> Any:
     if not path.is_file() or path.stat().st_size > MAX_NAMES_BYTES:
         raise ValueError(f"{path} is not a file of at most 1 MiB. Name one with a class on each line, or give a list.")
     try:
-        return [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+        names = [line.strip() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not names:
+        raise ValueError(f"{path} is empty. Write a class on each line.")
+    return names
 
 
 def _shape(value: Any) -> Any:

@@ -7,7 +7,7 @@ from mpsearch.data.split import HELD_OUT_SHARE, MAX_SEARCH_IMAGES
 from mpsearch.evaluate.budget import Budget
 from mpsearch.report.explain import LayerReasons
 from mpsearch.report.summary import Advice, Measured, Summary, TrialRow
-from mpsearch.search.states import Purpose
+from mpsearch.search.states import Goal, Purpose
 from mpsearch.search.trial import Trial, measured
 
 CLEARLY = 0.98  # of a latency: a trial is timed too briefly to tell closer ones apart
@@ -35,9 +35,16 @@ def _cost(row: TrialRow, own: Measured) -> str:
 
 def _neighbours(summary: Summary, own: Measured) -> Iterator[Advice]:
     ms, loss = _figures(own)
-    front = sorted((row for row in summary.trials if row.on_front and row is not own), key=_figures)
-    faster = [row for row in front if _figures(row)[0] < CLEARLY * ms]
+    whole = (row for row in summary.trials if row.latency_ms and not row.stopped_early and row is not own)
+    front = sorted((row for row in whole if row.on_front or row.why.goal is Goal.UNIFORM), key=_figures)
+    rejected = {row.name for row in summary.rejected}
+    # One within the budget that the last check did not reject was timed again there, and was no faster after all.
+    by_latency = bool(summary.budget and summary.budget.latency_ms)
+    faster = [row for row in front if by_latency or not row.within_budget or f"trial {row.number}" in rejected]
+    faster = [row for row in faster if _figures(row)[0] < CLEARLY * ms]
+    # A loss against labels can be lower by luck, so the label-free one has to be too.
     safer = [row for row in front if _figures(row)[1] < loss - 1e-6 and _figures(row)[0] >= CLEARLY * ms]
+    safer = [row for row in safer if (row.label_free_loss or 0) <= (own.label_free_loss or 0)]
     for word, rows in (("faster", faster[-1:]), ("safer", safer[:1])):
         for row in rows:
             yield Advice(text=f"The next {word} plan is trial {row.number}: {_cost(row, own)}.", trial=row.number)
