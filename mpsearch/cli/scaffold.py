@@ -111,6 +111,7 @@ def write_experiment(model_path: Path, path: Path) -> None:
     lines += [
         f"# outputs: {{{names}}}  # or multilabel, values, keep (not scored) or drop (removed)",
         "# max_latency_ms: 8  # asks for the most accurate plan that is this fast",
+        "# export: {input: uint8, output: labels}  # the model takes pixels and gives classes, which spares copies",
         "target: auto  # or tensorrt, or onnxruntime",
         "# precisions: [int8, fp16]  # what the search may use, beside FP32",
         '# pin: {"/head/*": fp32}  # `mpsearch inspect` lists the names',

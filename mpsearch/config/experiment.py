@@ -270,6 +270,13 @@ class Search(Settings):
     """Replace operators by equal ones that run faster."""
 
 
+class Export(Settings):
+    input: Annotated[Literal["source", "uint8"], AnyCase] = "source"
+    """uint8 takes [batch, height, width, channels] pixels, and normalizes them in the model."""
+    output: Annotated[Literal["source", "labels"], AnyCase] = "source"
+    """labels gives [batch, height, width] classes at the input's size."""
+
+
 class Experiment(Settings):
     model: Annotated[Any, PlainValidator(_model, json_schema_input_type=str)]
     """An ONNX file or a Paddle inference folder. Paths are relative to this file."""
@@ -287,6 +294,8 @@ class Experiment(Settings):
     0.01 for dice with masks."""
     max_latency_ms: PositiveFloat | None = None
     """Asks for the most accurate plan that is this fast. A loss budget then holds only if it is given."""
+    export: Export = Export()
+    """What the exported model takes and gives. The default is the source's own inputs and outputs."""
     target: Annotated[Target, BeforeValidator(_target, json_schema_input_type=TargetName | Target)] = Target()
     precisions: Annotated[tuple[AnyPrecision, ...], BeforeValidator(_listed)] = PRECISIONS
     """What the search may use. FP32 is always allowed."""
@@ -327,6 +336,13 @@ class Experiment(Settings):
             raise ValueError("max_class_iou_loss needs metric: miou or dice. For this metric, set max_loss.")
         if self.metric == "similarity" and self.data.masks is not None:
             raise ValueError("data.masks is not used by metric: similarity. Remove one of the two.")
+        if self.metric == "similarity" and self.export.output == "labels":
+            raise ValueError("metric: similarity compares values, and export.output: labels leaves none. Remove one.")
+        if self.preprocess and self.export.input == "uint8":
+            raise ValueError(
+                "export.input: uint8 moves the preprocessing into the model, which cannot hold input.preprocess. "
+                "Give input.mean and input.std instead."
+            )
         if sum(entry.preprocess is not None for entry in self.input) > 1:
             raise ValueError("input.preprocess is given twice. Give one function that returns a dict of all inputs.")
         return self

@@ -1,13 +1,14 @@
 """From an image, as a file or an array, to what the model takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from mpsearch.config.experiment import Input
 from mpsearch.data import fitting
 from mpsearch.data.decoder import Picture
 from mpsearch.data.items import unpack
@@ -133,7 +134,15 @@ def normalize(values: np.ndarray, entry: ModelInput) -> np.ndarray:
     return result.astype(entry.dtype, copy=False)
 
 
+def for_source(pixels: np.ndarray, entry: ModelInput, settings: Input | None = None) -> np.ndarray:
+    """A batch of this input's pixels as the user's own model takes it, normalized by these settings or its own."""
+    source = entry.source or entry
+    pixels = pixels if source.channels_last == entry.channels_last else pixels.transpose(0, 3, 1, 2)
+    return np.ascontiguousarray(normalize(pixels, replace(source, settings=settings or source.settings)))
+
+
 def check_preprocessing(entry: ModelInput) -> None:
+    entry = entry.source or entry
     settings = entry.settings
     if entry.image and any(len(numbers) not in (1, entry.image[0]) for numbers in (settings.mean, settings.std)):
         raise InputError(
@@ -156,6 +165,8 @@ def decode(item: Any, inputs: Sequence[ModelInput], name: str) -> Decoded:
                 "Set input.preprocess, or give .npz files with one preprocessed array for each input."
             )
         return _pixels(item, inputs[0], name)
+    if inputs[0].source:
+        raise InputError(f"{name} is an array for the model, and export.input: uint8 takes pictures. Remove it.")
     if inputs[0].settings.resize == "tile":
         raise InputError(f"{name} is an array for the model, and input.resize: tile cuts only pictures. Remove it.")
     named = item if isinstance(item, Mapping) else {inputs[0].name: item}

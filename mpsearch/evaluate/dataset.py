@@ -32,6 +32,7 @@ class Dataset:
     fp32: Feed  # the model's output for one batch
     listing: Listing
     masks: Callable[[], Masks]
+    unnormalized: Callable[[], Network | None]  # the network before it took pixels, unless only an export is here
 
     @property
     def identity(self) -> str:

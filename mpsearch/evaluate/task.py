@@ -11,22 +11,25 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mpsearch.config.experiment import Experiment, Input, ShapeRange
+from mpsearch.config.experiment import MASK_METRICS, Experiment, Input, ShapeRange
 from mpsearch.config.registry import METRICS, OWN_METRIC
 from mpsearch.config.user_code import UserCode
 from mpsearch.data.items import reusable
+from mpsearch.data.meaning import mask_outputs
 from mpsearch.data.samples import Listing, Samples, list_items, spool, stretched
 from mpsearch.data.split import Pool, Split, split_images, spread, unseen
 from mpsearch.errors import InputError
 from mpsearch.evaluate.dataset import Dataset, list_masks, mask_folders
+from mpsearch.evaluate.exported import Exported
 from mpsearch.evaluate.metrics.interface import Metric
 from mpsearch.evaluate.sizes import Inputs, checked_sizes
 from mpsearch.files import digest
 from mpsearch.graph import paddle
 from mpsearch.graph.inputs import ModelInput, batch_size, declared, ends, image_pixels, resolve_inputs
 from mpsearch.graph.network import Feed, Network
+from mpsearch.graph.pixel_input import as_pixels, source_signature
 from mpsearch.graph.ports import drop_outputs
-from mpsearch.graph.prepare import fp32_runner, prepare, run_fp32
+from mpsearch.graph.prepare import fp32_runner, run_fp32
 from mpsearch.graph.prequantized import KnownScales
 from mpsearch.graph.source import Source
 from mpsearch.quantize import calibration_cache
@@ -128,27 +131,21 @@ def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
     rank = max((len(dims) if dims else 4 for _, dims in declared(model).values()), default=4)
     lister = partial(list_items, rank=rank, preprocess=preprocess)
     listing = lister(experiment.data.images, "data.images", mask_folders(experiment.data))
-    inputs = _inputs(experiment, model, listing, listing.picture_sizes())
-    prepared, known = prepare(model, inputs, spool([listing.first], inputs, scratch / "first").feed([0]))
-    if not prepared.layers:
+    signature = (source_signature(model) if experiment.export.input == "uint8" else None) or model
+    inputs = _inputs(experiment, signature, listing, listing.picture_sizes())
+    exported = Exported.of(model, inputs, spool([listing.first], inputs, scratch / "first").feed([0]))
+    if not exported.network.layers:
         raise InputError(
             f"{source.name} has no Conv, ConvTranspose, Gemm or MatMul layer, so there is nothing to search."
         )
-    if file := experiment.calibration.tensorrt_cache:
-        ranges = {name: span for name, span in calibration_cache.read(file).items() if name in prepared.shapes}
-        if not ranges.keys() - {entry.name for entry in inputs}:
-            raise InputError(f"{file} names none of this model's inner tensors. It was made for another model.")
-        known = KnownScales(known.ranges | ranges, known.weights)
+    known = _known_scales(experiment, exported)
     samples = spool(listing.items, inputs, scratch / "images")
     # A Paddle export's resizing may suit the first picture and not the others.
-    _inputs(experiment, model, listing, list(dict.fromkeys(o.frame.size for o in samples.origins if o.frame)))
-    feed = _typical_feed(prepared, samples)
-    if prepared.varying_shapes:
-        prepared, _ = prepare(model, inputs, feed)
-    prepared = replace(prepared, inputs=tuple(_with_values(entry, samples, feed) for entry in prepared.inputs))
-    fp32 = run_fp32(prepared, feed)
-    masks = cache(partial(list_masks, experiment, listing, samples, list(fp32)))
-    dataset = Dataset(experiment, prepared, samples, fp32, listing, masks)
+    _inputs(experiment, signature, listing, list(dict.fromkeys(o.frame.size for o in samples.origins if o.frame)))
+    feed = _typical_feed(exported.network, samples)
+    if exported.network.varying_shapes:
+        exported = Exported.of(model, inputs, feed)
+    dataset = _dataset(experiment, replace(exported, feed=feed), listing, samples)
     metric, data_digest = _make_metric(dataset)
     data_digest = digest(data_digest, preprocess.version) if preprocess else data_digest
     others = reusable(_calibration_items(experiment, listing, lister))
@@ -157,6 +154,29 @@ def load_task(experiment: Experiment, source: Source, scratch: Path) -> Task:
     apart = calibration if len(calibration) and set(calibration.digests) != set(samples.digests) else None
     originals = Originals(listing.items, others, scratch) if len(ends(inputs)) > 1 else None
     return Task(source.name, source.sha256, dataset, known, metric, data_digest, apart, feed, originals)
+
+
+def _known_scales(experiment: Experiment, exported: Exported) -> KnownScales:
+    known, network = exported.known, exported.network
+    if not (file := experiment.calibration.tensorrt_cache):
+        return known
+    ranges = {name: span for name, span in calibration_cache.read(file).items() if name in network.shapes}
+    if not ranges.keys() - {entry.name for entry in network.inputs}:
+        raise InputError(f"{file} names none of this model's inner tensors. It was made for another model.")
+    return KnownScales(known.ranges | ranges, known.weights)
+
+
+def _dataset(experiment: Experiment, exported: Exported, listing: Listing, samples: Samples) -> Dataset:
+    feed = exported.feed
+    inputs = tuple(_with_values(entry, samples, feed) for entry in exported.network.inputs)
+    exported = replace(exported, network=replace(exported.network, inputs=inputs))
+    fp32 = run_fp32(exported.network, feed)
+    masks = cache(partial(list_masks, experiment, listing, samples, list(fp32)))
+    if experiment.export.output == "labels":
+        masked = masks() if experiment.metric in MASK_METRICS else ()
+        exported = exported.with_labels(mask_outputs(exported.network, fp32, experiment.outputs, masked))
+        fp32 = run_fp32(exported.network, feed)
+    return Dataset(experiment, exported.network, samples, fp32, listing, masks, exported.unnormalized)
 
 
 def _make_metric(dataset: Dataset) -> tuple[Metric, str]:
@@ -179,7 +199,8 @@ def _inputs(
         fallback = paddle.preprocessing(experiment.model, experiment.input, sizes, dims)
     if paddle.is_export(experiment.model):
         fallback = (fallback or Input()).model_copy(update={"interpolation": "opencv"})
-    return resolve_inputs(model, experiment.input, fallback, listing.shapes(list(real)))
+    inputs = resolve_inputs(model, experiment.input, fallback, listing.shapes(list(real)))
+    return as_pixels(inputs) if experiment.export.input == "uint8" else inputs
 
 
 def _with_values(entry: ModelInput, samples: Samples, feed: Feed) -> ModelInput:

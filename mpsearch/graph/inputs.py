@@ -22,10 +22,13 @@ class ModelInput:
     dtype: np.dtype
     shape: ShapeRange
     settings: Input
+    source: "ModelInput | None" = None  # what the user's model takes, if the export takes pixels instead
 
     @property
     def channels_last(self) -> bool:
         shape = self.shape.opt
+        if self.source:
+            return True
         if len(shape) < 2 or shape[1] in (1, 3):
             return False
         return shape[-1] in (1, 3) or shape[-1] < min(shape[1], MAX_BANDS)

@@ -136,6 +136,7 @@ def describe(evidence: Evidence, worker: DeviceWorker, why_target: str, started:
         "runtime": asdict(worker.info) | {"chosen": why_target},
         "seconds": time.monotonic() - started,
         "inputs": {e.name: e.shape.model_dump() | {"dtype": e.dtype.name} for e in context.network.inputs},
+        "takes_pixels": context.network.inputs[0].source is not None,
         "budget": budget,
         "checked": not evidence.unchecked,
         "unchecked": evidence.unchecked,

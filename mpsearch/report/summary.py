@@ -149,6 +149,7 @@ class Summary(BaseModel):
     runtime: Runtime
     seconds: float
     inputs: dict[str, InputRange]
+    takes_pixels: bool = False
     shapes_checked: dict[str, dict[str, list[int]]] = {}  # at opt, and at the ends that were held to the budget
     loss: str | None = None  # the metric's name for it
     score_name: str | None = None

@@ -14,15 +14,17 @@ from mpsearch.config.experiment import Target
 from mpsearch.errors import BuildError, InputError
 from mpsearch.files import PLAN, checksum
 from mpsearch.report.summary import Weights, read_summary
+from mpsearch.runs.pictures import Pictures
 
 
 class Model:
-    """Takes what the source model takes, preprocessed, and gives what it gives. Use it from one thread at a time."""
+    """Takes what the exported model takes, and gives what it gives. Use it from one thread at a time."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
         summary = read_summary(folder)
         source, runtime, path = provider(summary.target), summary.runtime, folder / summary.deployed
         self._inputs, self._on_gpu = summary.inputs, source.on_gpu
+        self._pictures = Pictures(summary) if summary.takes_pixels else None
         settings = Target(threads=threads or os.cpu_count() or 1, plugins=tuple(map(Path, summary.plugins)))
         library = next(module for module, title in source.libraries.items() if title == runtime.library)
         built_by = f"{runtime.library} {runtime.version} for {runtime.device}"
@@ -39,7 +41,8 @@ class Model:
 
     def __call__(self, *arrays: Any, **named: Any) -> np.ndarray | dict[str, np.ndarray]:
         """Inputs are NumPy arrays, or anything with `__cuda_array_interface__`, which is read where it lies. The
-        result is a NumPy array, or a dict of them if the model has several outputs."""
+        result is a NumPy array, or a dict of them if the model has several outputs. An export that takes pixels also
+        takes a picture, or a list of them."""
         given = dict(zip(self._inputs, arrays, strict=False)) | named
         if given.keys() != self._inputs.keys() or len(arrays) + len(named) != len(given):
             raise InputError(f"The model takes {', '.join(self._inputs)}: give each once, in that order or by name.")
@@ -50,6 +53,8 @@ class Model:
     def _checked(self, name: str, value: Any) -> Any:
         wanted = self._inputs[name]
         interface: Mapping[str, Any] | None = getattr(value, "__cuda_array_interface__", None)
+        if self._pictures and not interface:
+            value = self._pictures.batch(value)
         shape = list(interface["shape"] if interface else np.shape(value))
         fits = len(shape) == len(wanted.opt) and all(
             a <= b <= c for a, b, c in zip(wanted.min, shape, wanted.max, strict=True)
@@ -59,9 +64,8 @@ class Model:
             raise InputError(f"'{name}' has shape {shape}, but the model was built for {allowed}.")
         dtype = np.dtype(interface["typestr"]) if interface else np.asarray(value).dtype
         if dtype != wanted.dtype and (interface or dtype.kind != np.dtype(wanted.dtype).kind):
-            raise InputError(
-                f"'{name}' is {dtype}, but the model takes {wanted.dtype}, preprocessed as in the experiment."
-            )
+            how = "pixels from 0 to 255" if self._pictures else "preprocessed as in the experiment"
+            raise InputError(f"'{name}' is {dtype}, but the model takes {wanted.dtype}, {how}.")
         if interface is None:
             return np.ascontiguousarray(value, wanted.dtype)
         view = cuda.view(interface)

@@ -59,7 +59,7 @@ def experiment_text(experiment: Experiment, network: Network) -> str:
     left_out = {"preprocess", *(PICTURE_KEYS if experiment.preprocess else ())}
     inputs = tuple(
         entry.settings.model_dump(exclude=left_out) | {"name": entry.name, "shape": entry.shape.model_dump()}
-        for entry in network.inputs
+        for entry in (entry.source or entry for entry in network.inputs)
     )
     inputs[0]["preprocess"] = experiment.preprocess
     data = experiment.data.model_dump(exclude=set(sources), exclude_unset=True)

@@ -21,6 +21,7 @@ from mpsearch.files import STUDY, TABLE
 from mpsearch.graph.inputs import declared, random_feed, resolve_inputs
 from mpsearch.graph.matching import counterparts, differences
 from mpsearch.graph.network import Network, annotate
+from mpsearch.graph.pixel_input import as_pixels, source_signature
 from mpsearch.graph.prepare import run_fp32
 from mpsearch.graph.prequantized import KnownScales
 from mpsearch.graph.rewrite import rewrite
@@ -123,7 +124,9 @@ def _saved_network(job: Job, saved: Saved, task: Task | None, *, renamed: bool) 
     model, inputs = onnx.load_from_string(saved.prepared), job.experiment.input
     if renamed:
         inputs = tuple(entry for entry in inputs if entry.name is None or entry.name in declared(model))
-    return annotate(gs.import_onnx(model), resolve_inputs(model, inputs), task.feed if task and not renamed else None)
+    signature = source_signature(model) if job.experiment.export.input == "uint8" else None
+    resolved = as_pixels(resolve_inputs(signature, inputs)) if signature else resolve_inputs(model, inputs)
+    return annotate(gs.import_onnx(model), resolved, task.feed if task and not renamed else None)
 
 
 def _saved_table(

@@ -116,7 +116,7 @@ class MeanIoU(Metric):
 
         counts = np.array([record.counts for record in fp32])
         if not dataset.experiment.data.insist:
-            check_fit(dataset.network, self, indices, counts)
+            check_fit(dataset, self, indices, counts)
         check_meaning(self, counts.sum(0))
         self.values.check(dataset, indices, [record.values for record in fp32])
 

@@ -4,7 +4,7 @@ A model that is fed wrongly has little to lose, so every plan looks good, and th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -13,6 +13,7 @@ from mpsearch.config.experiment import INSIST, Input
 from mpsearch.data import images, iou
 from mpsearch.data.masks import PADDING
 from mpsearch.errors import InputError
+from mpsearch.evaluate.dataset import Dataset
 from mpsearch.evaluate.metrics.interface import CURE
 from mpsearch.evaluate.metrics.miou import AGAINST_FP32, AGAINST_MASKS, MeanIoU
 from mpsearch.graph.inputs import ModelInput, batch_size, one_image
@@ -55,11 +56,11 @@ def check_meaning(metric: MeanIoU, sums: np.ndarray) -> None:
             )
 
 
-def check_fit(network: Network, metric: MeanIoU, indices: Sequence[int], records: np.ndarray) -> None:
+def check_fit(dataset: Dataset, metric: MeanIoU, indices: Sequence[int], records: np.ndarray) -> None:
     """`records` are FP32's own, on these images."""
     masked = metric.labelled
     found = [_better_numbering(metric, number, indices[:MATCHING_IMAGES]) for number in masked]
-    if masked and metric.samples.are_pixels:
+    if masked and metric.samples.are_pixels and (network := dataset.unnormalized()):
         own = records[:FINAL_IMAGES, masked, AGAINST_MASKS]
         found.insert(0, _better_preprocessing(network, metric, masked, indices[:FINAL_IMAGES], own))
     if findings := [finding for finding in found if finding]:
@@ -109,11 +110,12 @@ def _better_preprocessing(
     if before > 1 - FAR_BETTER:
         return None
     (entry,), size, run = network.inputs, batch_size(network.inputs), fp32_runner(network)
+    (fed,) = metric.samples.inputs
 
     def tensor(settings: Input, index: int) -> np.ndarray:
         pixels = metric.samples.load(index, 0)
-        pixels = pixels if settings.color == entry.settings.color else images.swap_colours(pixels, entry)
-        return images.normalize(pixels, replace(entry, settings=settings))
+        pixels = pixels if settings.color == entry.settings.color else images.swap_colours(pixels, fed)
+        return images.for_source(pixels, fed, settings)
 
     def counts(alternatives: Sequence[Input], chosen: Sequence[int]) -> np.ndarray:
         pairs = [(settings, index) for settings in alternatives for index in chosen]
