@@ -37,11 +37,14 @@ def test_the_report_draws_offline_and_stays_usable_at_1000_layers(finished, page
     }
     Path("run/summary.json").write_text(json.dumps(summary))
     assert cli("report", "run").returncode == 0
-    page.goto(Path("run/report.html").resolve().as_uri())
-    page.wait_for_selector("#front .point")
+    heights = []
+    for folder in (finished.folder, Path("run")):
+        page.goto((folder / "report.html").resolve().as_uri())
+        page.wait_for_selector("#front .point")
+        heights.append(page.evaluate("document.body.scrollHeight"))
+    assert heights[1] < 1.2 * heights[0]
     assert "Deploy best.onnx" in page.inner_text(".card")
     assert page.evaluate("[...document.images].length >= 4 && [...document.images].every(image => image.naturalWidth)")
-    assert page.evaluate("document.body.scrollHeight") < 4000
     page.click("#layers th:text('Sensitivity')")
     noisiest = max(summary["layers"], key=lambda layer: layer["sensitivity"])
     assert noisiest["name"] in page.inner_text("#layers tbody tr")
