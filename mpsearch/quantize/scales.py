@@ -25,7 +25,7 @@ MOVES = frozenset(
     {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Split", "Slice", "Gather", "DepthToSpace"}
     | {"MaxPool", "ReduceMax"}
 )
-SATURATES: dict[str, Range] = {"HardSwish": (-3, np.inf), "Sigmoid": (-8, 8)}
+SATURATES: dict[str, Range] = {"HardSwish": (-3, np.inf), "Sigmoid": (-8, 8), "SiLU": (-8, np.inf)}
 
 
 def moves_values(node: gs.Node) -> bool:
@@ -111,7 +111,12 @@ class Scales:
         return [root]
 
     def _saturation(self, name: str) -> Range | None:
-        reader = self.network.view.only_reader(self._tensors[name], *SATURATES)
+        tensor, view = self._tensors[name], self.network.view
+        readers = {node.op: node for node in tensor.outputs}
+        if len(tensor.outputs) == 2 and readers.keys() == {"Sigmoid", "Mul"} and name not in view.exposed:
+            is_silu = view.only_reader(readers["Sigmoid"].outputs[0], "Mul") is readers["Mul"]
+            return SATURATES["SiLU"] if is_silu else None
+        reader = view.only_reader(tensor, *SATURATES)
         return SATURATES[reader.op] if reader else None
 
     def span(self, name: str) -> Range:

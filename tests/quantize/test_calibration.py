@@ -114,3 +114,13 @@ def test_a_newer_table_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(table, "FORMAT_VERSION", 7)
     with pytest.raises(InputError, match="format version 7"):
         table.CalibrationTable.parse(table.CalibrationTable().serialize(), "t.npz")
+
+
+@pytest.mark.parametrize(("other_reader", "clipped"), [("", True), ("z = Neg(c)", False)])
+def test_no_levels_are_spent_where_silu_is_zero(other_reader, clipped):
+    outputs = "float y, float z" if other_reader else "float y"
+    body = f"c = Conv(x, w) s = Sigmoid(c) m = Mul(c, s) y = Conv(m, v) {other_reader}"
+    weights = np.random.default_rng(0).normal(0, 20, (4, 3, 1, 1)).astype("f")
+    context, _ = laid_out(parse(f"(float[1,3,8,8] x) => ({outputs})", body, w=weights, v=(2, 4, 1, 1)), CPU)
+    low, high = context.scales.span("c")
+    assert high > 20 and (low >= -8) == clipped
