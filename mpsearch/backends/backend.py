@@ -32,6 +32,7 @@ class Backend(ABC):
     # Choices that change speed and not the plan, each with the operator that it concerns. The search times them.
     options: ClassVar[Mapping[str, str]] = {}
     off_by_default: ClassVar[frozenset[str]] = frozenset()
+    noisy: ClassVar[tuple[str, ...]] = ()  # options whose rounding can cost more of the budget than they are worth
 
     @abstractmethod
     def configs(self, precision: Precision, kind: Kind) -> list[QuantizerConfig]:

@@ -104,7 +104,8 @@ def time_options(
     job: Job, problem: Problem, study: Study, split: Split, evaluator: Evaluator, context: QuantizationContext
 ) -> SensitivityAnalyzer:
     space = make_space(context, job.experiment.precisions, problem.pins)
-    options = study.once_json("options", partial(tune_options, evaluator, context, space, job.say))
+    tune = partial(tune_options, evaluator, context, space, problem.budget, split.search, job.say)
+    options = study.once_json("options", tune)
     return SensitivityAnalyzer(study, evaluator, context.with_options(options), space, split.search, job.say)
 
 

@@ -6,7 +6,8 @@ judged by the kernels of its own part.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,8 @@ from mpsearch.config.plan import Plan
 from mpsearch.errors import BuildError
 from mpsearch.evaluate import jobs
 from mpsearch.evaluate.attribution import unit_named, units_of
-from mpsearch.evaluate.evaluator import Evaluator
+from mpsearch.evaluate.budget import Budget
+from mpsearch.evaluate.evaluator import CHECKPOINTS, Evaluator
 from mpsearch.evaluate.worker import EngineHandle
 from mpsearch.quantize.capabilities import ROUND_PIXELS
 from mpsearch.quantize.context import QuantizationContext
@@ -25,6 +27,7 @@ from mpsearch.search.space import Space, uniform_plans
 logger = logging.getLogger(__name__)
 ROUNDS = 5
 OPTION_GAIN = 0.01  # less than this is noise, and the default stays
+CLEARLY_QUIETER = 1.25  # a ratio of losses that a few images can show
 
 
 def _as_written(backend: Backend, context: QuantizationContext, plan: Plan) -> dict[str, list[object]]:
@@ -118,9 +121,34 @@ class _Tuner:
         finally:
             worker.unload(challenger.number)
 
+    def spare_noise(self, option: str, budget: Budget, images: Sequence[int]) -> None:
+        """Turns the option off if more of the gain over FP32 then fits the budget. A plan that takes n times the
+        budget is expected to keep 1/n of its gain."""
+        evaluator = self._evaluator
+
+        def kept(engine: EngineHandle) -> float:
+            return 1 / max(1, budget.used(evaluator.loss(images, evaluator.records(engine, images)), margin=0))
+
+        if (before := kept(self.current)) > 1 / CLEARLY_QUIETER:
+            return
+        context, challenger = self._turned([option])
+        try:
+            if (after := kept(challenger)) > CLEARLY_QUIETER * before:
+                engines = [evaluator.baseline, self.current, challenger]
+                fp32, old, new = np.median(evaluator.worker.time(engines, evaluator.task.feed, ROUNDS), axis=1)
+                if (fp32 - new) * after > (fp32 - old) * before:
+                    self.context, self.current, challenger = context, challenger, self.current
+        finally:
+            evaluator.worker.unload(challenger.number)
+
 
 def tune_options(
-    evaluator: Evaluator, context: QuantizationContext, space: Space, say: Callable[[str], None]
+    evaluator: Evaluator,
+    context: QuantizationContext,
+    space: Space,
+    budget: Budget,
+    images: Sequence[int],
+    say: Callable[[str], None],
 ) -> list[str]:
     """They are timed on the plan that is likely to be fastest."""
     say("Timing the ways to write layers without weights")
@@ -136,5 +164,9 @@ def tune_options(
             challenges = [[option] for option in group]
         for options in filter(None, challenges):
             tuner.challenge(options)
+    for option in backend.noisy if budget.latency_ms is None and plan.has_eight_bits else ():
+        if option in _relevant(backend, context) and option in tuner.context.capabilities.options:
+            with suppress(BuildError):  # the plan's own trial reports it
+                tuner.spare_noise(option, budget, images[: CHECKPOINTS[0]])
     evaluator.worker.unload(tuner.current.number)
     return sorted(tuner.context.capabilities.options)

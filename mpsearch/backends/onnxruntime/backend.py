@@ -22,6 +22,7 @@ class CpuBackend(Backend):
     scheme: Scheme = SCHEME
     writer = UnsignedWriter
     off_by_default = frozenset({"inner resize by matmul"})
+    noisy = ("int8 Add",)  # it rounds a residual stream once more in every block
     options = {f"int8 {op}": op for op in FOLLOWING} | {
         "pad channels": "Conv",
         "prelu by max": "PRelu",
