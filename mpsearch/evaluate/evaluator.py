@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mpsearch import __version__
 from mpsearch.backends.interface import BuildSpec
 from mpsearch.config.plan import Plan, Precision, describe
 from mpsearch.errors import BuildError, InputError
@@ -17,8 +18,10 @@ from mpsearch.evaluate.attribution import Profile, attribute
 from mpsearch.evaluate.bootstrap import loss_of, scores_of
 from mpsearch.evaluate.budget import Budget, Loss
 from mpsearch.evaluate.metrics.interface import Scores
+from mpsearch.evaluate.records import kept_records
 from mpsearch.evaluate.task import Task
 from mpsearch.evaluate.worker import DeviceWorker, EngineHandle, Latency
+from mpsearch.files import digest
 from mpsearch.graph.prepare import relative_error
 from mpsearch.quantize.context import QuantizationContext
 
@@ -91,7 +94,20 @@ class Evaluator:
         return reference if engine is self.truth else self._measure(engine, indices, is_reference=False)
 
     def _measure(self, engine: EngineHandle, indices: Sequence[int], *, is_reference: bool) -> list[Any]:
-        return engine.do(jobs.measure, self.task.metric, list(indices), is_reference, patience=1 + len(indices) / 200)
+        def measure(images: Sequence[int]) -> list[Any]:
+            return engine.do(jobs.measure, metric, list(images), is_reference, patience=1 + len(images) / 200)
+
+        task, metric = self.task, self.task.metric
+        parts = [metric.packing, self._truth_fingerprint, engine.do(jobs.fingerprint)]
+        if not all(parts):
+            return measure(indices)
+        shapes = [entry.shape.opt for entry in task.samples.inputs]
+        key = digest(parts, is_reference, __version__, task.data_digest, task.dataset.identity, shapes)
+        return kept_records(key, metric, indices, measure, is_reference)
+
+    @cached_property
+    def _truth_fingerprint(self) -> str | None:
+        return self.truth.do(jobs.fingerprint)
 
     def sibling(self, worker: DeviceWorker) -> "Evaluator":
         """For another device, with the reference that this one has made."""

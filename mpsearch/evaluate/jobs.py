@@ -13,6 +13,7 @@ from mpsearch.config.experiment import Target
 from mpsearch.data.samples import Samples
 from mpsearch.errors import BuildError
 from mpsearch.evaluate.metrics.interface import InGraph, Metric
+from mpsearch.files import digest
 from mpsearch.graph.inputs import batch_size, batch_values, one_image
 from mpsearch.graph.network import Feed
 from mpsearch.graph.session import CORES, in_parallel
@@ -22,6 +23,7 @@ ROUND_MS = 30
 
 _runtime: list[Runtime] = []
 _engines: dict[int, Engine] = {}
+_fingerprints: dict[int, str] = {}
 _resident: dict[int, list[Mapping[str, Any]]] = {}
 
 
@@ -36,6 +38,13 @@ def build(number: int, spec: BuildSpec | bytes) -> None:
     else:
         runtime = provider(REFERENCE).open(REFERENCE, Target(threads=CORES)) if spec.on_cpu else _runtime[0]
         _engines[number] = runtime.build(spec)
+        if not provider(runtime.info.target).on_gpu:  # where two builds of one graph may choose different kernels
+            _fingerprints[number] = digest(spec.model, str(runtime.info))
+
+
+def fingerprint(number: int) -> str | None:
+    """Engines with the same one give the same answers."""
+    return _fingerprints.get(number)
 
 
 def close(number: int) -> None:

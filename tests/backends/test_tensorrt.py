@@ -141,12 +141,12 @@ def test_the_engine_cache_gives_back_only_whole_engines_and_keeps_the_latest(mon
     runtime = RuntimeInfo("tensorrt", "TensorRT", "8.5.3.1", "GPU")
     builds = [Build(BuildSpec(b"m", {}, LayerSettings(flags)), Target(), ()) for flags in ([], ["fp16"], ["int8"])]
     paths = [engine_cache.path_of(build, runtime) for build in builds]
-    for age, path in enumerate(paths):
-        engine_cache.write(path, bytes([age]) * 100)
+    for age, (build, path) in enumerate(zip(builds, paths, strict=True)):
+        engine_cache.write(build, runtime, bytes([age]) * 100)
         os.utime(path, (age, age))
-    assert list(map(engine_cache.read, paths)) == [None, b"\1" * 100, b"\2" * 100]
+    assert [engine_cache.read(build, runtime) for build in builds] == [None, b"\1" * 100, b"\2" * 100]
     paths[1].write_bytes(paths[1].read_bytes()[:-1])
-    assert engine_cache.read(paths[1]) is None
+    assert engine_cache.read(builds[1], runtime) is None
 
 
 def test_calibration_caches_are_written_and_read():

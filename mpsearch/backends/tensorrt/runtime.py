@@ -131,7 +131,7 @@ class TensorRT:
         if self._rtx:
             return builds[0], self._compile(builds[0], parsed)
         for build in builds:
-            if content := engine_cache.read(engine_cache.path_of(build, self.info)):
+            if content := engine_cache.read(build, self.info):
                 return build, content
         for build in builds[:-1]:
             with suppress(PolygraphyException):
@@ -143,7 +143,7 @@ class TensorRT:
 
     def _cached(self, build: Build, parsed: tuple[Any, ...]) -> bytes:
         content = self._compile(build, parsed)
-        engine_cache.write(engine_cache.path_of(build, self.info), content)
+        engine_cache.write(build, self.info, content)
         return content
 
     def _files(self, content: bytes, script: str | None, settings: LayerSettings | None) -> dict[str, bytes | str]:

@@ -117,6 +117,18 @@ class Metric(ABC):
     def reference(self, index: int) -> dict[str, np.ndarray]:
         return {name: self.samples.load(index, f"output{number}") for number, name in enumerate(self.scored)}
 
+    @property
+    def packing(self) -> str | None:
+        """If its records can be kept on disk, what they depend on besides the model and the data."""
+        return None
+
+    def pack(self, index: int, record: Any, is_reference: bool) -> bytes:
+        """For the reference, this includes what `remember` kept."""
+        raise NotImplementedError
+
+    def unpack(self, index: int, packed: bytes) -> Any:
+        raise NotImplementedError
+
     def sample(self, index: int) -> Sample:
         return Sample(index, self.samples.names[index])
 

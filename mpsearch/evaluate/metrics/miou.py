@@ -1,5 +1,6 @@
 """Data-set mIoU, against FP32's masks and against true ones where there are any."""
 
+import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 
 from mpsearch.config.experiment import Experiment
 from mpsearch.data import iou
+from mpsearch.data.decoder import NUMPY_HEADERS
 from mpsearch.data.likeness import places
 from mpsearch.data.masks import class_table
 from mpsearch.data.meaning import mask_outputs
@@ -87,6 +89,22 @@ class MeanIoU(Metric):
             output, expected = self.outputs[number], self.expected(sample.index, number, against)
             counts[number, against, :, : output.classes] = output.count(expected, predicted[number])
         return Record(counts, self.values.measure(outputs, sample))
+
+    @property
+    def packing(self) -> str | None:
+        return None if self.values.scored else repr(self.outputs)  # whole outputs are too large to keep
+
+    def pack(self, index: int, record: Record, is_reference: bool) -> bytes:
+        names, buffer = [f"reference{n}" for n in range(len(self.outputs)) if is_reference], io.BytesIO()
+        masks = {name: self.samples.load(index, name) for name in names}
+        np.savez_compressed(buffer, allow_pickle=False, counts=record.counts, **masks)
+        return buffer.getvalue()
+
+    def unpack(self, index: int, packed: bytes) -> Record:
+        with NUMPY_HEADERS, np.load(io.BytesIO(packed)) as arrays:
+            for name in arrays.keys() - {"counts"}:
+                np.save(self.samples.path(index, name), arrays[name])
+            return Record(arrays["counts"])
 
     def score(self, records: Records) -> float:
         whole = Resamples(np.zeros(len(records), int), np.ones((1, 1), int))
