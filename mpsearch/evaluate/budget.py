@@ -9,6 +9,11 @@ MARGIN = 1.5
 MAX_LOSS = 0.05
 
 
+def shown(loss: float | None, sign: str = "") -> str:
+    """To four places, with no minus on a zero."""
+    return "-" if loss is None else f"{round(loss, 4) + 0:{sign}.4f}"
+
+
 @dataclass(frozen=True)
 class Loss:
     """The worst output's loss. `low` and `high` bound 95% of a block bootstrap, and `error` is its deviation."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mpsearch.data.split import HELD_OUT_SHARE, MAX_SEARCH_IMAGES
-from mpsearch.evaluate.budget import Budget
+from mpsearch.evaluate.budget import Budget, shown
 from mpsearch.report.explain import LayerReasons
 from mpsearch.report.summary import Advice, Measured, Summary, TrialRow
 from mpsearch.search.states import Goal, Purpose
@@ -30,7 +30,7 @@ def _figures(row: Measured) -> tuple[float, float]:
 
 def _cost(row: TrialRow, own: Measured) -> str:
     (ms, loss), (own_ms, own_loss) = _figures(row), _figures(own)
-    return f"{ms:.4g} ms ({ms / own_ms - 1:+.0%}) for a loss of {loss:.4f} ({loss - own_loss:+.4f})"
+    return f"{ms:.4g} ms ({ms / own_ms - 1:+.0%}) for a loss of {shown(loss)} ({shown(loss - own_loss, '+')})"
 
 
 def _neighbours(summary: Summary, own: Measured) -> Iterator[Advice]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from mpsearch.config.plan import EIGHT_BIT, describe
 from mpsearch.errors import first_few
+from mpsearch.evaluate.budget import shown
 from mpsearch.files import PLAN
 from mpsearch.report.summary import Accuracy, Measured, Summary
 from mpsearch.search.states import Purpose
@@ -34,14 +35,14 @@ def accuracy(summary: Summary) -> str:
 
     def figure(part: Accuracy, which: str) -> str:
         low, high = part.loss_interval or (0, 0)
-        return f"{part.miou_loss:.4f} (95%: {low:.4f} to {high:.4f}) on {part.images} {which}"
+        return f"{shown(part.miou_loss)} (95%: {shown(low)} to {shown(high)}) on {part.images} {which}"
 
     figures = [figure(best.held_out, "held-out images")] if best.held_out else []
     checked = [part for part in (best, best.held_out, *best.at_ends.values()) if part]
     text = f"The {summary.loss} is "
     text += " and ".join([*figures, figure(best, "images in all")])
     for end, part in best.at_ends.items():
-        text += f", {part.miou_loss:.4f} at {_sizes(summary.shapes_checked[end])}"
+        text += f", {shown(part.miou_loss)} at {_sizes(summary.shapes_checked[end])}"
     if best.score is not None and summary.baseline.score is not None:
         text = f"{summary.score_name} goes from FP32's {summary.baseline.score:.4f} to {best.score:.4f}. {text}"
     slow = not budget.fast_enough(best.latency_ms or 0)
@@ -123,9 +124,9 @@ def table(summary: Summary) -> list[list[str]]:
     for name, row in rows.items():
         if row and row.layers:
             ms, loss = row.latency_ms, row.miou_loss
-            shown = "failed" if row.error else "unchecked" if loss is None else f"{loss:.4f}"
+            cell = "failed" if row.error else "unchecked" if loss is None else shown(loss)
             ratio = f"{fp32 / ms:.2f}x" if ms and fp32 else "-"
-            lines.append([name, f"{ms:.4g} ms" if ms else "-", ratio, shown, describe(row.layers)])
+            lines.append([name, f"{ms:.4g} ms" if ms else "-", ratio, cell, describe(row.layers)])
         elif fp32 is not None:
             lines.append([name, "-", "-", "-", "not available here"])
     return lines

@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial
 
 from mpsearch.config.plan import Plan, describe
 from mpsearch.evaluate.attribution import Profile
-from mpsearch.evaluate.budget import Budget, Loss
+from mpsearch.evaluate.budget import Budget, Loss, shown
 from mpsearch.evaluate.evaluator import Measurement
 from mpsearch.evaluate.worker import Latency
 from mpsearch.files import digest
@@ -76,7 +76,7 @@ class Trial:
             verdict = "ok" if self.passes(budget) else "over" if budget.used(found.loss, 0) > 1 else "too close"
             verdict = f"over after {found.loss.images} images" if found.stopped_early else verdict
             verdict = verdict if budget.fast_enough(found.latency.ms) else f"{verdict}, too slow".removeprefix("ok, ")
-            result = f"{found.latency.ms:8.3f} ms  loss {found.loss.value:7.4f}  {verdict}"
+            result = f"{found.latency.ms:8.3f} ms  loss {shown(found.loss.value):>7}  {verdict}"
         return f"Trial {self.number:<3} {describe(self.plan.counts()):<26} {result}"
 
 

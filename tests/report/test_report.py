@@ -12,6 +12,7 @@ import onnx
 import pytest
 
 import mpsearch
+from mpsearch.evaluate.budget import shown
 from tests.support import cli
 
 HOSTILE = "=1+1</script><img src=x onerror=\"document.title='hacked'\">[/b]"
@@ -92,3 +93,7 @@ def test_optuna_dashboard_opens_the_study(finished):
             server.kill()
     assert study["objective_names"] == ["label-free mIoU loss", "latency (ms)"]
     assert len(study["trials"]) == len(finished.trials)
+
+
+def test_a_loss_that_rounds_to_zero_has_no_minus():
+    assert [shown(loss) for loss in (-1e-6, -2e-4, None)] == ["0.0000", "-0.0002", "-"]
