@@ -12,13 +12,14 @@ import referee
 from peers import STATIC_METHODS
 
 CPU_PEERS = (*(f"static-{method}" for method in STATIC_METHODS), "nncf-plain", "nncf-accuracy")
+OPENVINO_PEERS = ("openvino-fp32", "openvino-nncf")
 CAP_SECONDS = 1200
 BUDGETS = {"label_free": 0.03, "with_masks": 0.01}
 
 
 def make_peer(peer: str, name: str, python: str) -> tuple[Path, float]:
     """A peer's model and the seconds that it took. They are kept, since NNCF needs half an hour for the four."""
-    model = common.WORK / f"{name}.{peer}.onnx"
+    model = common.WORK / f"{name}.{peer}.{'xml' if peer in OPENVINO_PEERS else 'onnx'}"
     record = model.with_suffix(".json")
     if not record.exists():
         try:
@@ -30,8 +31,8 @@ def make_peer(peer: str, name: str, python: str) -> tuple[Path, float]:
     return model, json.loads(record.read_text())["seconds"]
 
 
-def one_model(name: str) -> dict[str, Any]:
-    peers = {peer: make_peer(peer, name, os.environ.get("PEERS_PYTHON", sys.executable)) for peer in CPU_PEERS}
+def one_model(name: str, rivals: tuple[str, ...]) -> dict[str, Any]:
+    peers = {peer: make_peer(peer, name, os.environ.get("PEERS_PYTHON", sys.executable)) for peer in rivals}
     runs = {kind: common.search(f"{name}-{kind}", common.camvid(name, masks=kind == "with_masks")) for kind in BUDGETS}
     models = {"FP32": referee.source(name)} | {peer: path for peer, (path, _) in peers.items() if path.exists()}
     ours = {f"mpsearch {kind}": run["folder"] / "best.onnx" for kind, run in runs.items()}
@@ -66,14 +67,15 @@ def one_model(name: str) -> dict[str, Any]:
             "speedup_over_fp32": times["FP32"] / own["ms"],
             "seconds_to_good_plan": early + run["wall_seconds"] - run["seconds"],  # with Python's start and exit
         }
-    nncf, free = rows["nncf-accuracy"]["seconds"], result["label_free"]
-    free["good_plan_sooner_than_nncf"] = nncf / free["seconds_to_good_plan"]
-    free["whole_run_sooner_than_nncf"] = nncf / runs["label_free"]["wall_seconds"]
+    if "nncf-accuracy" in rows:
+        nncf, free = rows["nncf-accuracy"]["seconds"], result["label_free"]
+        free["good_plan_sooner_than_nncf"] = nncf / free["seconds_to_good_plan"]
+        free["whole_run_sooner_than_nncf"] = nncf / runs["label_free"]["wall_seconds"]
     return result
 
 
-def main() -> None:
-    results = {name: one_model(name) for name in referee.MODELS}
+def main(title: str = "peers", rivals: tuple[str, ...] = CPU_PEERS) -> None:
+    results = {name: one_model(name, rivals) for name in referee.MODELS}
     means = {
         kind: {
             key: common.geometric_mean(r[kind][key] for r in results.values())
@@ -82,4 +84,8 @@ def main() -> None:
         }
         for kind in BUDGETS
     }
-    common.publish("peers", results | {"geometric_means": means})
+    common.publish(title, results | {"geometric_means": means})
+
+
+def main_openvino() -> None:
+    main("openvino", OPENVINO_PEERS)

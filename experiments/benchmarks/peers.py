@@ -1,4 +1,4 @@
-"""Makes one peer's model: `python peers.py PEER MODEL OUTPUT.onnx`. Writes its seconds beside it."""
+"""Makes one peer's model: `python peers.py PEER MODEL OUTPUT`. Writes its seconds beside it."""
 
 import json
 import sys
@@ -57,10 +57,16 @@ def quantize_static(method: str, model: Path, output: Path) -> None:
     )
 
 
+def nncf_options(name: str) -> dict[str, Any]:
+    import nncf
+
+    return {"model_type": nncf.ModelType.TRANSFORMER} if name == "segformer" else {}
+
+
 def nncf(name: str, model: Path, output: Path, *, accuracy_control: bool) -> None:
     import nncf
 
-    options = {"model_type": nncf.ModelType.TRANSFORMER} if name == "segformer" else {}
+    options = nncf_options(name)
     if not accuracy_control:
         onnx.save(nncf.quantize(onnx.load(model), nncf.Dataset(calibration()), **options), output)
         return
@@ -86,6 +92,16 @@ def nncf(name: str, model: Path, output: Path, *, accuracy_control: bool) -> Non
     onnx.save(quantized, output)
 
 
+def for_openvino(name: str, model: Path, output: Path, *, quantized: bool) -> None:
+    import nncf
+    import openvino
+
+    graph = openvino.Core().read_model(model)
+    if quantized:
+        graph = nncf.quantize(graph, nncf.Dataset(calibration()), **nncf_options(name))
+    openvino.save_model(graph, output, compress_to_fp16=False)
+
+
 def modelopt(method: str, model: Path, output: Path) -> None:
     from modelopt.onnx.quantization import quantize
 
@@ -107,6 +123,8 @@ def main(peer: str, name: str, output: Path) -> None:
     start = time.perf_counter()
     if tool == "static":
         quantize_static(variant, model, output)
+    elif tool == "openvino":
+        for_openvino(name, model, output, quantized=variant == "nncf")
     elif tool == "modelopt":
         modelopt(variant, model, output)
     else:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
@@ -36,7 +37,24 @@ def masks(paths: Sequence[Path]) -> list[np.ndarray]:
     return [np.asarray(Image.open(f).resize((SHAPE[3], SHAPE[2]), Image.Resampling.NEAREST)) for f in found]
 
 
-def session(model: Path | bytes, threads: int = 0) -> ort.InferenceSession:
+class OpenVino:
+    """Answers as an ONNX Runtime session does."""
+
+    def __init__(self, model: Path, threads: int) -> None:
+        import openvino
+
+        self._model = openvino.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": threads})
+
+    def get_inputs(self) -> list[SimpleNamespace]:
+        return [SimpleNamespace(name=port.any_name, shape=list(port.shape)) for port in self._model.inputs]
+
+    def run(self, _: None, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return list(self._model(dict(feed), share_outputs=True).values())
+
+
+def session(model: Path | bytes, threads: int = 0) -> ort.InferenceSession | OpenVino:
+    if isinstance(model, Path) and model.suffix == ".xml":
+        return OpenVino(model, threads)
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3

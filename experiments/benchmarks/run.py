@@ -10,6 +10,7 @@ import common
 
 ON_CPU = {
     "peers": "compare.main",
+    "openvino": "compare.main_openvino",
     "ablation": "ablation.main",
     "stopping": "stopping.main",
     "samplers": "samplers.main",
