@@ -98,16 +98,17 @@ class Evaluator:
             return engine.do(jobs.measure, metric, list(images), is_reference, patience=1 + len(images) / 200)
 
         task, metric = self.task, self.task.metric
-        parts = [metric.packing, self._truth_fingerprint, engine.do(jobs.fingerprint)]
+        parts = [metric.packing, self._fingerprint(self.truth), self._fingerprint(engine)]
         if not all(parts):
             return measure(indices)
         shapes = [entry.shape.opt for entry in task.samples.inputs]
         key = digest(parts, is_reference, __version__, task.data_digest, task.dataset.identity, shapes)
         return kept_records(key, metric, indices, measure, is_reference)
 
-    @cached_property
-    def _truth_fingerprint(self) -> str | None:
-        return self.truth.do(jobs.fingerprint)
+    def _fingerprint(self, engine: EngineHandle) -> str | None:
+        """Engines with the same one give the same answers. On a GPU, two builds may choose different kernels."""
+        on_cpu = not self.worker.provider.on_gpu or (engine is self.truth and engine is not self.baseline)
+        return engine.do(jobs.fingerprint) if on_cpu else None
 
     def sibling(self, worker: DeviceWorker) -> "Evaluator":
         """For another device, with the reference that this one has made."""

@@ -38,12 +38,11 @@ def build(number: int, spec: BuildSpec | bytes) -> None:
     else:
         runtime = provider(REFERENCE).open(REFERENCE, Target(threads=CORES)) if spec.on_cpu else _runtime[0]
         _engines[number] = runtime.build(spec)
-        if not provider(runtime.info.target).on_gpu:  # where two builds of one graph may choose different kernels
-            _fingerprints[number] = digest(spec.model, str(runtime.info))
+        _fingerprints[number] = digest(spec.model, str(runtime.info))
 
 
 def fingerprint(number: int) -> str | None:
-    """Engines with the same one give the same answers."""
+    """Of the graph and the runtime, if it was built here."""
     return _fingerprints.get(number)
 
 
