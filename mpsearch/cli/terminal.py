@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mpsearch.config.plan import describe
+from mpsearch.evaluate.budget import shown
 from mpsearch.files import PLAN, REPORT
 from mpsearch.report import text
 from mpsearch.report.summary import read_summary
@@ -62,7 +63,7 @@ def show_comparison(comparison: Mapping[str, Any]) -> None:
     def cell(value: Any) -> str:
         if isinstance(value, dict):
             return describe(value)
-        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+        return shown(value) if isinstance(value, float | None) else str(value)
 
     first, second = comparison["runs"]
     heading = [first["folder"], second["folder"]]
