@@ -1,4 +1,4 @@
-"""CUDA: finding the device, and timing with events around a graph, which Polygraphy does not do."""
+"""CUDA: finding the device, graphs, and timing with events, which Polygraphy does not do."""
 
 import itertools
 import math
@@ -61,35 +61,48 @@ def view(interface: Mapping[str, Any]) -> DeviceView:
     return DeviceView(interface["data"][0], shape, dtype)
 
 
-class Timer:
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    if size:
+        call("cudaMemcpyAsync", target, source, size, _cudart().cudaMemcpyKind.cudaMemcpyDefault, stream)
+
+
+def time(launch: Callable[[], None], stream: int, runs: int) -> list[float]:
+    events = [call("cudaEventCreate") for _ in range(runs + 1)]
+    launch()  # not timed: it keeps the GPU busy while the rest queue
+    for event in events:
+        launch()
+        call("cudaEventRecord", event, stream)
+    call("cudaStreamSynchronize", stream)
+    times = [call("cudaEventElapsedTime", start, end) for start, end in itertools.pairwise(events)]
+    for event in events:
+        call("cudaEventDestroy", event)
+    return times
+
+
+class Graph:
     """Replays what `enqueue` puts on the stream. An engine that cannot be captured, such as one whose shapes depend
-    on its data, is enqueued between the events each time."""
+    on its data, is enqueued each time."""
 
     def __init__(self, enqueue: Callable[[], bool], stream: int) -> None:
         self._enqueue, self._stream, self._graph = enqueue, stream, None
         call("cudaStreamBeginCapture", stream, _cudart().cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
         enqueued = enqueue()
         status, graph = _cudart().cudaStreamEndCapture(stream)
-        if enqueued and not int(status):
+        self.captured = enqueued and not int(status)
+        if self.captured:
             self._graph = call("cudaGraphInstantiate", graph, 0)
             call("cudaGraphDestroy", graph)
         _cudart().cudaGetLastError()
 
+    def launch(self) -> None:
+        if self.captured:
+            call("cudaGraphLaunch", self._graph, self._stream)
+        elif not self._enqueue():
+            raise BuildError("TensorRT could not launch the engine")
+
     def time(self, runs: int) -> list[float]:
-        events = [call("cudaEventCreate") for _ in range(runs + 1)]
-        for event in [None, *events]:  # the first launch is not timed: it keeps the GPU busy while the rest queue
-            if self._graph is not None:
-                call("cudaGraphLaunch", self._graph, self._stream)
-            elif not self._enqueue():
-                raise BuildError("TensorRT could not launch the engine")
-            if event is not None:
-                call("cudaEventRecord", event, self._stream)
-        call("cudaStreamSynchronize", self._stream)
-        times = [call("cudaEventElapsedTime", start, end) for start, end in itertools.pairwise(events)]
-        for event in events:
-            call("cudaEventDestroy", event)
-        return times
+        return time(self.launch, self._stream, runs)
 
     def close(self) -> None:
-        if self._graph is not None:
+        if self.captured:
             call("cudaGraphExecDestroy", self._graph)

@@ -100,8 +100,13 @@ class Engine(Protocol):
     def hold(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         """The same feed, kept where the engine reads it."""
 
-    def run(self, feed: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
-        """The results may be overwritten by the next run."""
+    def buffer(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        """An empty array in the host memory that it reads fastest."""
+
+    def copy_ms(self, size: int, upward: bool) -> float:
+        """How long this many bytes take from such an array to the engine, or back."""
+
+    def run(self, feed: Mapping[str, Any]) -> Mapping[str, np.ndarray]: ...
 
     def time(self, feed: Mapping[str, Any], runs: int) -> list[float]:
         """Milliseconds for each run."""

@@ -53,7 +53,8 @@ def _show(rows: Iterable[Sequence[str]]) -> None:
 def show_result(folder: Path) -> None:
     summary = read_summary(folder)
     _show(text.table(summary))
-    print(f"{folder / summary.deployed}: {text.headline(summary)}", text.accuracy(summary), sep="\n")
+    lines = f"{folder / summary.deployed}: {text.headline(summary)}", text.trip(summary), text.accuracy(summary)
+    print(*filter(None, lines), sep="\n")
     steps = text.next_steps(summary, str(folder / PLAN))
     advice = [f"{said}\n    {command}" if command else said for said, command in steps]
     print(*summary.findings, *advice, f"Report: {folder / REPORT}", sep="\n")

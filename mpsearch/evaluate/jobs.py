@@ -1,7 +1,9 @@
 """What the worker's process does. It holds one runtime and the engines built on it, by number."""
 
 import statistics
+import timeit
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,6 +77,30 @@ def time_together(numbers: Sequence[int], feed: Feed, rounds: int) -> np.ndarray
             runs = int(np.clip(ROUND_MS / first[row], 1, 100))
             times[row, turn] = statistics.median(engine.time(held, warm_up + runs)[warm_up:])
     return times
+
+
+def time_trips(numbers: Sequence[int], feeds: Sequence[Feed], rounds: int) -> np.ndarray:
+    """As `time_together`, from page-locked host memory and back, by the wall clock. Each engine has its own feed."""
+    runs = []
+    for engine, feed in zip(map(_engines.__getitem__, numbers), feeds, strict=True):
+        buffers = {name: engine.buffer(values.shape, values.dtype) for name, values in feed.items()}
+        for name, values in feed.items():
+            buffers[name][...] = values
+        runs.append(partial(engine.run, buffers))
+    counts = [int(np.clip(ROUND_MS / 1000 / min(timeit.repeat(run, number=1, repeat=3)), 1, 100)) for run in runs]
+    turns = [
+        [statistics.median(timeit.repeat(run, number=1, repeat=count)) for run, count in zip(runs, counts, strict=True)]
+        for _ in range(rounds)
+    ]
+    return 1000 * np.transpose(turns)
+
+
+def output_sizes(number: int, feed: Feed) -> dict[str, int]:
+    return {name: values.nbytes for name, values in run(number, feed).items()}
+
+
+def copy_saving(number: int, size: int, smaller: int, upward: bool) -> float:
+    return _engines[number].copy_ms(size, upward) - _engines[number].copy_ms(smaller, upward)
 
 
 def measure(number: int, metric: Metric, indices: Sequence[int], is_reference: bool) -> list[Any]:

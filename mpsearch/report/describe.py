@@ -151,6 +151,8 @@ def describe(evidence: Evidence, worker: DeviceWorker, why_target: str, started:
             "speedup": _speedup(outcome, worker.backend.baseline),
             "error_across_shapes": winner.range_errors,
             "conversions_ms": profile.conversions_ms if winner.kernels else None,
+            "host_to_host_ms": winner.trip and winner.trip.ms,
+            "export_savings_ms": winner.trip.savings_ms if winner.trip else {},
         },
         "rejected": [_checked(result) for result in outcome.rejected],
         "findings": [

@@ -67,6 +67,8 @@ class Best(Checked):
     speedup: Speedup | None
     error_across_shapes: dict[str, float]
     conversions_ms: float | None
+    host_to_host_ms: float | None = None  # on a GPU, with the copies
+    export_savings_ms: dict[str, float] = {}
 
 
 class TrialRow(Measured):

@@ -28,6 +28,17 @@ def headline(summary: Summary) -> str:
     return ", ".join(parts) + "."
 
 
+def trip(summary: Summary) -> str:
+    """Empty where there are no copies to wait for."""
+    best = summary.best
+    if best.host_to_host_ms is None:
+        return ""
+    text = f"From host memory to host memory it takes {best.host_to_host_ms:.4g} ms, with page-locked buffers."
+    if savings := best.export_savings_ms:
+        text += f" With `export: {{{', '.join(savings)}}}`, its copies would take {sum(savings.values()):.3g} ms less."
+    return text
+
+
 def accuracy(summary: Summary) -> str:
     best, budget = summary.best, summary.budget
     if budget is None:

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ class Model:
         summary = read_summary(folder)
         source, runtime, path = provider(summary.target), summary.runtime, folder / summary.deployed
         self._inputs, self._on_gpu = summary.inputs, source.on_gpu
+        self._usual = {name: (tuple(port.opt), np.dtype(port.dtype)) for name, port in summary.inputs.items()}
         self._pictures = Pictures(summary) if summary.takes_pixels else None
         settings = Target(threads=threads or os.cpu_count() or 1, plugins=tuple(map(Path, summary.plugins)))
         library = next(module for module, title in source.libraries.items() if title == runtime.library)
@@ -46,12 +47,22 @@ class Model:
         given = dict(zip(self._inputs, arrays, strict=False)) | named
         if given.keys() != self._inputs.keys() or len(arrays) + len(named) != len(given):
             raise InputError(f"The model takes {', '.join(self._inputs)}: give each once, in that order or by name.")
-        outputs = self._engine.run({name: self._checked(name, value) for name, value in given.items()})
-        results = {name: np.array(values) if self._on_gpu else values for name, values in outputs.items()}
-        return results if len(results) > 1 else next(iter(results.values()))
+        results = self._engine.run({name: self._checked(name, value) for name, value in given.items()})
+        return dict(results) if len(results) > 1 else next(iter(results.values()))
+
+    def buffer(self, name: str | None = None, shape: Sequence[int] | None = None) -> np.ndarray:
+        """An array to fill with frames and pass to this model again and again. A GPU reads it without the extra copy
+        that other arrays need. It is for the first input at its usual shape, unless these say otherwise."""
+        name = next(iter(self._inputs)) if name is None else name
+        if name not in self._inputs:
+            raise InputError(f"The model takes {', '.join(self._inputs)}, and no '{name}'.")
+        wanted = self._inputs[name]
+        return self._engine.buffer(shape or wanted.opt, np.dtype(wanted.dtype))
 
     def _checked(self, name: str, value: Any) -> Any:
         wanted = self._inputs[name]
+        if type(value) is np.ndarray and (value.shape, value.dtype) == self._usual[name] and value.flags.c_contiguous:
+            return value
         interface: Mapping[str, Any] | None = getattr(value, "__cuda_array_interface__", None)
         if self._pictures and not interface:
             value = self._pictures.batch(value)

@@ -14,6 +14,7 @@ from mpsearch.evaluate import jobs
 from mpsearch.evaluate.budget import Budget, Loss
 from mpsearch.evaluate.evaluator import NOT_A_NUMBER, Evaluator
 from mpsearch.evaluate.metrics.interface import Change, Records
+from mpsearch.evaluate.trip import Trip, measure_trip
 from mpsearch.evaluate.worker import EngineHandle, Latency
 from mpsearch.graph.inputs import batch_size, ends, one_image, resample
 from mpsearch.graph.prepare import relative_error, run_fp32
@@ -50,6 +51,7 @@ class Checked:
     kernels: Sequence[Kernel] = ()
     range_errors: Mapping[str, float] = field(default_factory=dict)
     changes: Sequence[Change] = ()
+    trip: Trip | None = None  # on a GPU
 
     @property
     def losses(self) -> list[Loss]:
@@ -204,4 +206,5 @@ def _examine(evaluator: Evaluator, result: Checked, engine: EngineHandle) -> Che
         return one_image(engine.do(jobs.run, task.samples.feed([image])), 0, batch_size(task.prepared.inputs))
 
     changes, kernels = task.metric.most_changed(result.records, run), engine.do(jobs.kernels, task.feed)
-    return replace(result, files=engine.files(), kernels=kernels, range_errors=errors, changes=changes)
+    trip = measure_trip(task, engine) if evaluator.worker.provider.on_gpu else None
+    return replace(result, files=engine.files(), kernels=kernels, range_errors=errors, changes=changes, trip=trip)

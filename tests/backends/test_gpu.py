@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import mpsearch
 from mpsearch.backends.interface import BuildSpec
@@ -19,7 +20,7 @@ from mpsearch.evaluate import jobs
 from mpsearch.evaluate.attribution import attribute
 from mpsearch.evaluate.choose import open_worker
 from mpsearch.evaluate.probe import find_capabilities
-from mpsearch.files import TABLE
+from mpsearch.files import CACHE, TABLE
 from mpsearch.graph.prepare import relative_error
 from mpsearch.quantize.table import CalibrationTable
 from tests.support import CAMVID, GPU, ROOT, cli, demo_tensor, execute, laid_out, parse, spec_of
@@ -34,6 +35,13 @@ def gpu():
     return worker
 
 
+@pytest.fixture(autouse=True)
+def shared_caches(working_directory, tmp_path_factory):
+    """Cold builds are most of these tests' time."""
+    (shared := tmp_path_factory.getbasetemp() / CACHE).mkdir(exist_ok=True)
+    CACHE.symlink_to(shared)
+
+
 def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small, gpu):
     result = mpsearch.run(small(target="auto", max_miou_loss=0.05))
     assert result.summary["target"] == "tensorrt"
@@ -45,6 +53,8 @@ def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small, gpu):
     assert set(result.best.plan) <= {name for row in rows for name in row["sources"]}
     assert all(row["ms"] > 0 for row in rows)
     assert result.evaluate({"/head/*": "fp32"}).within_budget
+    assert result.summary["best"]["host_to_host_ms"] > 0
+    assert "From host memory to host memory" in (result.folder / "report.html").read_text()
 
     trt = gpu.provider.open(gpu.library, Target())
     source = parse("(float[1,4] x) => (float y)", "y = Relu(x)").SerializeToString()
@@ -58,6 +68,28 @@ def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small, gpu):
 
     cupy = pytest.importorskip("cupy")
     assert np.array_equal(model(cupy.asarray(tensor)), model(tensor))
+
+
+def test_an_export_of_pixels_and_labels_gives_each_frame_its_own_mask(small):
+    export = {"input": "uint8", "output": "labels"}
+    result = mpsearch.run(small(target="tensorrt", export=export, max_miou_loss=0.05, search={"trials": 2}))
+    assert not result.summary["best"]["export_savings_ms"]
+    model, paths = mpsearch.load(result.folder), sorted(Path("images").iterdir())[:8]
+    frame, masks = model.buffer(), []
+    for path in paths:
+        frame[0] = np.asarray(Image.open(path))
+        masks.append(model(frame))
+    for path, mask in zip(paths, masks, strict=True):
+        assert np.mean(mask == execute("model.onnx", {"image": demo_tensor(path)})[0].argmax(1)) > 0.97
+        assert np.array_equal(mask, model(path))
+
+
+def test_an_output_whose_size_depends_on_the_data_is_never_replayed_at_an_old_size():
+    model = parse("(float[4] x) => (float y, int64 at)", "y = Relu(x) at = NonZero(y)").SerializeToString()
+    with closing(open_worker(Target())[0]) as worker, worker.build(BuildSpec(model, {})) as engine:
+        for values in ([1, 0, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1], [0, 0, 0, 1]):
+            found = engine.do(jobs.run, {"x": np.array(values, "f")})
+            assert found["at"].tolist() == [np.flatnonzero(values).tolist()]
 
 
 def test_the_pycuda_example_runs_an_engine_whose_output_size_depends_on_the_data():

@@ -133,7 +133,7 @@ def test_a_failed_launch_is_not_timed(monkeypatch):
     monkeypatch.setattr(cuda, "_cudart", lambda: cudart)
     monkeypatch.setattr(cuda, "call", lambda *_: 0.0)
     with pytest.raises(BuildError, match="could not launch"):
-        cuda.Timer(lambda: False, 0).time(3)
+        cuda.Graph(lambda: False, 0).time(3)
 
 
 def test_the_engine_cache_gives_back_only_whole_engines_and_keeps_the_latest(monkeypatch):

@@ -5,7 +5,7 @@ import re
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,12 @@ class Session:
     def hold(self, feed: Mapping[str, np.ndarray]) -> Mapping[str, Any]:
         self.kernels(feed)
         return dict(feed)
+
+    def buffer(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def copy_ms(self, size: int, upward: bool) -> float:
+        return 0.0
 
     def run(self, feed: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
         return self._runner.infer(dict(feed), check_inputs=False)

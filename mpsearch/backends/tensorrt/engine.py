@@ -2,20 +2,18 @@
 
 import json
 import statistics
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from polygraphy.cuda import DeviceArray
 from polygraphy.datatype import DataType
 
-from mpsearch.backends import cuda
+from mpsearch.backends import pinned
 from mpsearch.backends.interface import Kernel
 from mpsearch.backends.tensorrt import inspector
+from mpsearch.backends.tensorrt.replay import Replay, Resident
 from mpsearch.errors import BuildError
 from mpsearch.files import write_whole
 
@@ -23,19 +21,9 @@ PROFILED_RUNS = 15
 Files = Callable[[], dict[str, bytes | str]]
 
 
-class Resident(dict[str, Any]):
-    """A feed on the GPU, freed with its last reference. Inputs that hold a shape are read on the host."""
-
-    def __init__(self, feed: Mapping[str, np.ndarray], holds_shape: Callable[[str], bool]) -> None:
-        super().__init__({name: np.ascontiguousarray(values).reshape(values.shape) for name, values in feed.items()})
-        for name, values in list(self.items()):
-            if not holds_shape(name):
-                self[name] = DeviceArray(values.shape, values.dtype).copy_from(values)
-                weakref.finalize(self, self[name].free).atexit = False
-
-
 class TensorRTEngine:
     lanes = 1
+    buffer, copy_ms = staticmethod(pinned.empty), staticmethod(pinned.copy_ms)
 
     def __init__(self, trt: Any, polygraphy: Any, content: bytes, files: Files, kernel_cache: Path | None) -> None:
         self._trt, self._polygraphy, self.files = trt, polygraphy, files
@@ -55,7 +43,10 @@ class TensorRTEngine:
         self._runner = self._start_runner()
         if kernel_cache:
             write_whole(kernel_cache, bytes(self._compiled.serialize()))
-        self._timer: tuple[Mapping[str, Any], cuda.Timer] | None = None
+        self._replay: Replay | None = None
+        self._layout: object = None  # of the last run's arrays, if a graph can be replayed on others like them
+        names = map(self._engine.get_tensor_name, range(self._engine.num_io_tensors))
+        self._replayable = not any(map(self._engine.is_shape_inference_io, names))
 
     def _start_runner(self) -> Any:
         context = self._engine.create_execution_context(*self._config)
@@ -69,8 +60,18 @@ class TensorRTEngine:
         return Resident(self._narrowed(feed), self._engine.is_shape_inference_io)
 
     def run(self, feed: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
-        self._drop_timer()
-        return self._runner.infer(self._narrowed(feed), check_inputs=False)
+        """The second run in a row on arrays of one shape captures a graph, which later ones replay."""
+        feed = self._narrowed(feed)
+        on_host = self._replayable and all(isinstance(values, np.ndarray) for values in feed.values())
+        layout = {name: (values.shape, values.dtype) for name, values in feed.items()} if on_host else None
+        if layout is None or layout != self._layout:
+            self._drop_replay()
+            self._layout = layout
+        else:
+            self._replay = self._replay or Replay(self._runner, self.hold(feed))
+            if self._replay.graph.captured:
+                return self._replay.run(feed)
+        return {name: np.array(values) for name, values in self._runner.infer(feed, check_inputs=False).items()}
 
     def _narrowed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """TensorRT 8 has no 64-bit integers, and reads such an input as a 32-bit one."""
@@ -84,18 +85,15 @@ class TensorRTEngine:
         }
 
     def time(self, feed: Mapping[str, Any], runs: int) -> list[float]:
-        if self._timer is None or self._timer[0] is not feed:
-            self._drop_timer()
-            self._runner.infer(dict(feed), check_inputs=False, copy_outputs_to_host=False)  # binds the addresses
-            stream = self._runner.stream.ptr
-            self._timer = feed, cuda.Timer(partial(self._runner.context.execute_async_v3, stream), stream)
-        return self._timer[1].time(runs)
+        if self._replay is None or self._replay.inputs is not feed:
+            self._drop_replay()
+            self._replay = Replay(self._runner, feed)
+        return self._replay.graph.time(runs)
 
-    def _drop_timer(self) -> None:
-        """Its graph holds the addresses of one feed."""
-        if self._timer:
-            self._timer[1].close()
-        self._timer = None
+    def _drop_replay(self) -> None:
+        if self._replay:
+            self._replay.graph.close()
+        self._replay = self._layout = None
 
     def _example(self) -> dict[str, np.ndarray]:
         """Random inputs of the shapes that the engine was optimized for."""
@@ -134,7 +132,7 @@ class TensorRTEngine:
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def close(self) -> None:
-        self._drop_timer()
+        self._drop_replay()
         _stop(self._runner)
 
 
@@ -155,7 +153,7 @@ class UnrunnableEngine:
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise BuildError("this engine is for a GPU that is not here")
 
-    hold = run = time = kernels = _refuse
+    hold = buffer = copy_ms = run = time = kernels = _refuse
 
     def close(self) -> None:
         pass

@@ -3,7 +3,7 @@
 import importlib
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from polygraphy import config as polygraphy_config
@@ -65,6 +65,11 @@ class TensorRT:
         choice = hasattr(getattr(trt, "PreviewFeature", None), builder.NO_LIBRARIES) and not self._strong
         self._libraries: list[tuple[str, ...] | None] = [(), builder.LIBRARIES[:2]] if choice else [None]
 
+    @cached_property
+    def _idle(self) -> tuple[Any, Any]:
+        """A builder and its empty network. TensorRT loads its kernels anew for a builder unless another is alive."""
+        return self.polygraphy.create_network(strongly_typed=self._strong)
+
     @property
     def backend(self) -> "Backend":
         # These import onnx, which loading an engine does not need.
@@ -74,8 +79,8 @@ class TensorRT:
 
         by_layers = self._settings.precision_api == "layer"
         scheme = Scheme(exact_pixels=not by_layers, weakly_typed=by_layers or not self._strong)
+        _builder, network = self._idle
         if not self._strong:
-            _builder, network = self.polygraphy.create_network()
             parser = self.trt.OnnxParser(network, self.polygraphy.get_trt_logger())
             missing = frozenset(op for op in OFTEN_MISSING if not parser.supports_operator(op))
             scheme = replace(scheme, opset=WEAK_OPSET, missing=missing)
