@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mpsearch import memory
 from mpsearch.backends.backend import Backend
 from mpsearch.backends.interface import BuildSpec, Engine, Kernel, Runtime, RuntimeInfo
 from mpsearch.backends.provider import REFERENCE, provider
@@ -41,6 +42,7 @@ def build(number: int, spec: BuildSpec | bytes) -> None:
         runtime = provider(REFERENCE).open(REFERENCE, Target(threads=CORES)) if spec.on_cpu else _runtime[0]
         _engines[number] = runtime.build(spec)
         _fingerprints[number] = digest(spec.model, str(runtime.info))
+    memory.release()
 
 
 def fingerprint(number: int) -> str | None:
@@ -51,6 +53,7 @@ def fingerprint(number: int) -> str | None:
 def close(number: int) -> None:
     _resident.pop(number, None)
     _engines.pop(number).close()
+    memory.release()
 
 
 def files(number: int) -> dict[str, bytes | str]:

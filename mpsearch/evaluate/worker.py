@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mpsearch import memory
 from mpsearch.backends.interface import BuildSpec
 from mpsearch.backends.provider import Provider
 from mpsearch.config.experiment import Target
@@ -86,17 +87,20 @@ class DeviceWorker:
             try:
                 for engine in engines:
                     if engine.number not in self._present:
-                        spec = engine.spec() if callable(engine.spec) else engine.spec
-                        with self.progress.building(engine.label):
-                            timeout = self.settings.build_timeout
-                            self._process.call(jobs.build, engine.number, spec, timeout=timeout)
-                        self._present.add(engine.number)
+                        self._build(engine)
                 return self._process.call(function, *arguments, timeout=self.settings.build_timeout * patience)
             except BuildError as error:
                 if "cuda" in str(error).lower():  # a CUDA fault spoils the context for all later work
                     self._process.close()
                     raise CrashError(str(error)) from None
                 raise
+
+    def _build(self, engine: "EngineHandle") -> None:
+        spec = engine.spec() if callable(engine.spec) else engine.spec
+        memory.release()
+        with self.progress.building(engine.label):
+            self._process.call(jobs.build, engine.number, spec, timeout=self.settings.build_timeout)
+        self._present.add(engine.number)
 
     def build(self, spec: Recipe, label: str = "the model") -> "EngineHandle":
         """The build itself waits for the first use."""

@@ -3,6 +3,7 @@
 Inside mpsearch a MatMul carries its bias as a third input, as Conv and Gemm do. `export` splits it off again.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -155,11 +156,29 @@ def attach_biases(graph: gs.Graph) -> None:
     editor.tidy()
 
 
+def _large_weights(graph: gs.Graph) -> list[gs.Constant]:
+    exposed = Editor(graph).exposed
+    floats = (tensor for tensor in graph.tensors().values() if isinstance(tensor, gs.Constant) and is_float(tensor))
+    return [tensor for tensor in floats if math.prod(tensor.shape) >= LARGE and tensor.name not in exposed]
+
+
+def _to_proto(graph: gs.Graph) -> onnx.ModelProto:
+    """Large weights go in last, since each level of the message that is built around them copies them."""
+    graph, large = graph.copy(), {}
+    for tensor in _large_weights(graph):
+        large[tensor.name], tensor.values = tensor.values, np.zeros(0, np.float32)
+    model: onnx.ModelProto = gs.export_onnx(graph, do_type_check=False)
+    for stored in model.graph.initializer:
+        if stored.name in large:
+            stored.dims[:], stored.raw_data = large[stored.name].shape, large[stored.name].tobytes()
+    return model
+
+
 def export(graph: gs.Graph, *, outputs: Sequence[gs.Variable] | None = None) -> onnx.ModelProto:
     if outputs is not None:
         graph.outputs = list(outputs)
         graph.cleanup(recurse_subgraphs=False)
-    model = gs.export_onnx(graph, do_type_check=False)
+    model = _to_proto(graph)
     nodes = []
     for node in model.graph.node:
         nodes.append(node)
@@ -177,10 +196,8 @@ def export(graph: gs.Graph, *, outputs: Sequence[gs.Variable] | None = None) -> 
 def export_light(graph: gs.Graph) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """The model with its large constants as inputs, and their values. Protobuf would copy each several times over."""
     editor, weights = Editor(graph.copy()), {}
-    for name, tensor in editor.graph.tensors().items():
-        free = isinstance(tensor, gs.Constant) and is_float(tensor) and name not in editor.exposed
-        if free and tensor.values.size >= LARGE:
-            weights[name] = tensor.values
-            editor.graph.inputs.append(gs.Variable(name, tensor.dtype, list(tensor.shape)))
-            editor.redirect(tensor, editor.graph.inputs[-1])
+    for tensor in _large_weights(editor.graph):
+        weights[tensor.name] = tensor.values
+        editor.graph.inputs.append(gs.Variable(tensor.name, tensor.dtype, list(tensor.shape)))
+        editor.redirect(tensor, editor.graph.inputs[-1])
     return export(editor.graph), weights
