@@ -91,6 +91,11 @@ class Budget:
         """Whether a loss on a few images already rules the plan out."""
         return Budget(self.loss, values=self.values).used(loss, margin=-2) > 1.15
 
+    def ample(self, loss: Loss) -> bool:
+        """Whether a loss on part of the images is so far within the budget that the rest cannot be expected to matter.
+        Under a latency, plans are ranked by their losses, and a limit for each class needs every image."""
+        return self.latency_ms is None and self.class_loss is None and self.used(loss, margin=2 * MARGIN) <= 1
+
     def negligible(self, loss: Loss) -> bool:
         """Whether so little changes on a few images that more would tell the search nothing, as with FP32."""
         if self.class_loss is not None:  # a rare class may not have come up yet

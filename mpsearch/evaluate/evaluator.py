@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 SAME = 1e-4  # the relative error within which a target's FP32 can stand for true FP32
 NOT_A_NUMBER = "its score is not a number; run.log has any error of the metric's"
 TRIAL_ROUNDS = 5
-CHECKPOINTS = (12, 36)  # after this many images, a plan whose fate is clear stops
+CHECKPOINTS = (12, 36, 80)  # after this many images, a plan whose fate is clear stops
+FOR_A_PASS = 36  # fewer images can miss what a plan is bad at
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class Evaluator:
         finish: bool,
     ) -> Measurement:
         """Latency is the ratio to FP32, round by round, times `baseline_ms`: the machine's drift cancels, and
-        trials compare across hours and workers. With `finish`, even a hopeless plan is scored on all images."""
+        trials compare across hours and workers. With `finish`, scoring goes on although the verdict is clear."""
         with self.build(context, plan, f"a trial of {describe(plan.counts())}") as engine:
             kernels = engine.do(jobs.kernels, self.task.feed)
             evaluators = [self, *(self.ends[name] for name in self.task.resized_ends)]
@@ -146,7 +147,8 @@ class Evaluator:
                     if end < len(indices):  # a score may need more images than these
                         continue
                     raise BuildError(NOT_A_NUMBER)
-                if (hopeless := not finish and budget.hopeless(loss)) or budget.negligible(loss):
+                hopeless = not finish and budget.hopeless(loss)
+                if hopeless or budget.negligible(loss) or (not finish and end >= FOR_A_PASS and budget.ample(loss)):
                     break
             own, baseline = self.worker.time([engine, self.baseline], self.task.feed, TRIAL_ROUNDS)
         latency = Latency.of(own / baseline * baseline_ms)

@@ -34,8 +34,9 @@ from mpsearch.runs.export import export
 from mpsearch.runs.job import Job, open_job
 from mpsearch.runs.saved import Saved
 from mpsearch.runs.trialsfile import read_plan
+from mpsearch.search.short_list import Candidate
 from mpsearch.search.space import check_possible
-from mpsearch.search.verify import FINAL_ROUNDS, Candidate, Checked, Outcome, verify
+from mpsearch.search.verify import FINAL_ROUNDS, Checked, Outcome, verify
 
 Layers = dict[str, Precision]
 

@@ -28,11 +28,12 @@ from mpsearch.runs.resume import Identity, StoredStudy, identify, is_finished
 from mpsearch.search import interrupts
 from mpsearch.search.analyzer import SensitivityAnalyzer
 from mpsearch.search.loop import Loop
+from mpsearch.search.short_list import short_list
 from mpsearch.search.space import make_space
 from mpsearch.search.states import Stop
 from mpsearch.search.study import Study
 from mpsearch.search.tuning import tune_options
-from mpsearch.search.verify import Outcome, short_list, verify
+from mpsearch.search.verify import Outcome, verify
 
 
 @dataclass(frozen=True)

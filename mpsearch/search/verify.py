@@ -1,4 +1,4 @@
-"""The last word: a short list, fixed beforehand, is timed again and checked on images that the search never saw."""
+"""The last word: the short list is timed again and checked on images that the search never saw."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mpsearch.backends.interface import Kernel
-from mpsearch.config.plan import Plan, Precision
+from mpsearch.config.plan import Precision
 from mpsearch.data.split import Split
 from mpsearch.errors import BuildError, InputError
 from mpsearch.evaluate import jobs
@@ -18,22 +18,9 @@ from mpsearch.evaluate.trip import Trip, measure_trip
 from mpsearch.evaluate.worker import EngineHandle, Latency
 from mpsearch.graph.inputs import batch_size, ends, one_image, resample
 from mpsearch.graph.prepare import relative_error, run_fp32
-from mpsearch.quantize.context import QuantizationContext
-from mpsearch.search.states import Goal
-from mpsearch.search.trial import Trial, measured
+from mpsearch.search.short_list import WORTH_LEAVING_PLAIN, Candidate
 
 FINAL_ROUNDS = 11
-SHORT_LIST = 3
-NEAR_TIE = 1.05  # a trial is timed too briefly to tell plans this close apart
-WORTH_LEAVING_PLAIN = 0.01  # the gain over a plain build, below which that is taken
-
-
-@dataclass(frozen=True)
-class Candidate:
-    name: str
-    context: QuantizationContext
-    plan: Plan
-    trial: int | None = None
 
 
 @dataclass(frozen=True)
@@ -76,40 +63,6 @@ class Outcome:
         return [result for result in self.rejected if result.error and result.candidate.trial is not None]
 
 
-def short_list(trials: Sequence[Trial], context: QuantizationContext, budget: Budget) -> list[Candidate]:
-    """The fastest plan within the budget and any that may be as fast, then ones that are clearly safer, and last the
-    fastest without 8 bits. For a latency, the most accurate ones that are that fast come first."""
-    passing = [(trial, m.latency.ms, budget.used(m.loss)) for trial, m in measured(trials) if trial.passes(budget)]
-    chosen = [trial for trial, ms, _ in passing[:SHORT_LIST] if ms <= NEAR_TIE * passing[0][1]]
-    safer: list[Trial] = []
-    ceiling = np.inf
-    for trial, _, used in passing:
-        if used < ceiling and len(safer) < SHORT_LIST:
-            safer.append(trial)
-            ceiling = used - 0.08
-    # Among floats, a layer is not moved to FP32 for a gain that may be noise.
-    bonus = {Goal.UNIFORM: 2 * WORTH_LEAVING_PLAIN}
-    ranked = sorted(passing, key=lambda row: row[1] * (1 - bonus.get(row[0].purpose.goal, 0)))
-    floats = [trial for trial, *_ in ranked if not trial.plan.has_eight_bits]
-    last = floats[:1] or [trial for trial, *_ in sorted(passing, key=lambda row: row[2])[:1]]
-    if not passing:  # as pins may have it: the nearest is exported, and called over the budget
-        last = [trial for trial, _ in sorted(measured(trials), key=lambda pair: budget.used(pair[1].loss))[:1]]
-    others = [*(trial for trial in chosen + safer if trial not in floats), *last]
-    accurate = _most_accurate(trials, budget)
-    listed = {trial.number: trial for trial in (*accurate, *(others[:1] + last if accurate else others))}
-    return [Candidate(f"trial {trial.number}", context, trial.plan, trial.number) for trial in listed.values()]
-
-
-def _most_accurate(trials: Sequence[Trial], budget: Budget) -> list[Trial]:
-    """For a latency: the most accurate plan that may be that fast, then ever faster ones."""
-    chosen, ceiling = [], NEAR_TIE * (budget.latency_ms or 0)
-    for trial, found in sorted(measured(trials), key=lambda pair: pair[1].loss.risk):
-        if trial.passes(budget) and found.latency.ms <= ceiling:
-            chosen.append(trial)
-            ceiling = found.latency.ms
-    return chosen[: SHORT_LIST + 1]
-
-
 def verify(
     evaluator: Evaluator,
     candidates: Sequence[Candidate],
@@ -122,60 +75,87 @@ def verify(
     """Picks the fastest that passes, among the candidates and those plain builds that are `eligible`, or else the
     one that comes nearest. For a latency, the first in the order of accuracy that meets it goes before them.
     Without a budget, any that runs passes."""
-    task = evaluator.task
-    precisions: list[Precision] = ["fp32", "fp16"] if fp16 else ["fp32"]
-    plains = {p: Candidate(f"plain {p.upper()}", *evaluator.plain(p)) for p in precisions}
     with ExitStack() as stack:
-        engines: dict[str, EngineHandle] = {}
-        results: dict[str, Checked] = {}
-        for candidate in (*plains.values(), *candidates):
-            engine = evaluator.baseline
-            if candidate is not plains["fp32"]:
-                engine = stack.enter_context(evaluator.build(candidate.context, candidate.plan, candidate.name))
-            try:
-                engine.do(jobs.kernels, task.feed)
-                engines[candidate.name] = engine
-            except BuildError as error:
-                results[candidate.name] = Checked(candidate, error=str(error))
-        times = dict(zip(engines, evaluator.worker.time(list(engines.values()), task.feed, FINAL_ROUNDS), strict=True))
+        final = _Final(evaluator, stack, split, ["fp32", "fp16"] if fp16 else ["fp32"])
+        plains = [candidate for precision, candidate in final.plains.items() if precision in eligible]
+        first = [candidate for candidate in candidates if not candidate.reserve]
+        for entrants in [first, candidates] if len(first) < len(candidates) else [candidates]:
+            for candidate in final.ranked([*entrants, *plains], budget):
+                if entrants is first and candidate in plains:
+                    break  # a reserve may be faster than this
+                result = final.check(candidate)
+                if result.losses and (budget is None or all(budget.used(x, margin=0) <= 1 for x in result.losses)):
+                    if outcome := final.crown(result):
+                        return outcome
+                else:
+                    final.rejected[candidate.name] = result
+        if budget and (scored := [result for result in final.rejected.values() if result.losses and not result.error]):
+            nearest = min(scored, key=lambda result: max(budget.used(loss, margin=0) for loss in result.losses))
+            if outcome := final.crown(nearest):
+                return outcome
+    if failure := next((result.error for result in final.rejected.values() if result.error), None):
+        raise BuildError(f"The plan failed on {evaluator.worker.info}: {failure}")
+    raise InputError("No plan with these pins could be measured. Pin fewer layers, or raise search.trials.")
 
-        def check(candidate: Candidate) -> Checked:
-            if candidate.name not in results:
-                results[candidate.name] = _score(
-                    evaluator, candidate, engines[candidate.name], Latency.of(times[candidate.name]), split
-                )
-            return results[candidate.name]
 
-        def won_by(winner: Checked) -> Outcome:
-            reference = evaluator.reference(range(len(task.samples)))
-            return Outcome(winner, {p: check(candidate) for p, candidate in plains.items()}, rejected, reference)
+class _Final:
+    """The engines of the last check, and what is known of each. All are by the candidate's name."""
 
-        runners = [*candidates, *(candidate for p, candidate in plains.items() if p in eligible)]
-        runners = [candidate for candidate in runners if candidate.name in engines]
-        accurate = sorted(runners, key=lambda c: (c.plan.has_eight_bits, c is not plains["fp32"]))
-        head_start = {candidate.name: 1 - WORTH_LEAVING_PLAIN for candidate in plains.values()}
+    def __init__(self, evaluator: Evaluator, stack: ExitStack, split: Split, floats: Sequence[Precision]) -> None:
+        self._evaluator, self._stack, self._split = evaluator, stack, split
+        self.plains = {p: Candidate(f"plain {p.upper()}", *evaluator.plain(p)) for p in floats}
+        self.rejected: dict[str, Checked] = {}
+        self._engines: dict[str, EngineHandle] = {}
+        self._results: dict[str, Checked] = {}
+        self._times: dict[str, np.ndarray] = {}
+
+    def _load(self, candidate: Candidate) -> None:
+        engine = self._evaluator.baseline
+        if candidate is not self.plains["fp32"]:
+            engine = self._stack.enter_context(self._evaluator.build(candidate.context, candidate.plan, candidate.name))
+        try:
+            engine.do(jobs.kernels, self._evaluator.task.feed)
+            self._engines[candidate.name] = engine
+        except BuildError as error:
+            self._results[candidate.name] = Checked(candidate, error=str(error))
+            if candidate not in self.plains.values():
+                self.rejected[candidate.name] = self._results[candidate.name]
+
+    def ranked(self, candidates: Sequence[Candidate], budget: Budget | None) -> list[Candidate]:
+        """Those that are still in the running, the best first, after timing them together with the plain builds."""
+        for candidate in (*self.plains.values(), *candidates):
+            if candidate.name not in self._engines and candidate.name not in self._results:
+                self._load(candidate)
+        engines = {name: engine for name, engine in self._engines.items() if name not in self.rejected}
+        rounds = self._evaluator.worker.time(list(engines.values()), self._evaluator.task.feed, FINAL_ROUNDS)
+        times = self._times = dict(zip(engines, rounds, strict=True))
+        runners = [candidate for candidate in candidates if candidate.name in engines]
+        accurate = sorted(runners, key=lambda c: (c.plan.has_eight_bits, c is not self.plains["fp32"]))
+        head_start = {candidate.name: 1 - WORTH_LEAVING_PLAIN for candidate in self.plains.values()}
         runners.sort(key=lambda c: np.median(times[c.name] / times["plain FP32"]) * head_start.get(c.name, 1))
         if budget and budget.latency_ms:
             fast = [candidate for candidate in accurate if budget.fast_enough(float(np.median(times[candidate.name])))]
-            runners = fast + [candidate for candidate in runners if candidate not in fast]
-        rejected = [result for result in results.values() if result.candidate in candidates]
-        for candidate in runners:
-            result = check(candidate)
-            if result.losses and (budget is None or all(budget.used(loss, margin=0) <= 1 for loss in result.losses)):
-                result = _examine(evaluator, result, engines[candidate.name])
-                if not result.error:
-                    return won_by(result)
-            rejected.append(result)
-        if budget and (scored := [result for result in rejected if result.losses and not result.error]):
-            nearest = min(scored, key=lambda result: max(budget.used(loss, margin=0) for loss in result.losses))
-            result = _examine(evaluator, nearest, engines[nearest.candidate.name])
-            rejected = [other for other in rejected if other is not nearest]
-            if not result.error:
-                return won_by(result)
-            rejected.append(result)
-    if failure := next((result.error for result in rejected if result.error), None):
-        raise BuildError(f"The plan failed on {evaluator.worker.info}: {failure}")
-    raise InputError("No plan with these pins could be measured. Pin fewer layers, or raise search.trials.")
+            return fast + [candidate for candidate in runners if candidate not in fast]
+        return runners
+
+    def check(self, candidate: Candidate) -> Checked:
+        if (name := candidate.name) not in self._results:
+            latency = Latency.of(self._times[name])
+            self._results[name] = _score(self._evaluator, candidate, self._engines[name], latency, self._split)
+        return self._results[name]
+
+    def crown(self, result: Checked) -> Outcome | None:
+        """Rejects it instead if it fails as it is examined."""
+        evaluator, name = self._evaluator, result.candidate.name
+        result = _examine(evaluator, result, self._engines[name])
+        self.rejected.pop(name, None)
+        if result.error:
+            self.rejected[name] = result
+            return None
+        plain = {precision: self.check(candidate) for precision, candidate in self.plains.items()}
+        return Outcome(
+            result, plain, [*self.rejected.values()], evaluator.reference(range(len(evaluator.task.samples)))
+        )
 
 
 def _score(evaluator: Evaluator, candidate: Candidate, engine: EngineHandle, latency: Latency, split: Split) -> Checked:

@@ -5,9 +5,9 @@ from mpsearch.evaluate.attribution import Profile
 from mpsearch.evaluate.budget import Budget, Loss
 from mpsearch.evaluate.evaluator import Measurement
 from mpsearch.evaluate.worker import Latency
+from mpsearch.search.short_list import short_list
 from mpsearch.search.states import Purpose
 from mpsearch.search.trial import Trial
-from mpsearch.search.verify import short_list
 
 
 def trial(number, ms, loss, precision="int8", purpose=""):
@@ -26,3 +26,9 @@ def test_a_plan_that_is_no_safer_is_listed_only_if_it_may_be_as_fast(rival_ms, e
 def test_a_mix_of_floats_has_to_beat_the_uniform_plan_clearly(mix_ms, expected):
     trials = [trial(0, 10, 0.1, "fp16", "all FP16"), trial(1, mix_ms, 0.1, "fp16")]
     assert [candidate.trial for candidate in short_list(trials, None, Budget(1))] == expected
+
+
+def test_clearly_slower_plans_are_reserves_unless_accuracy_ranks_them():
+    trials = [trial(number, *row) for number, row in enumerate([(10, 0.9), (10.2, 0.8), (12, 0.5), (30, 0, "fp32")])]
+    assert [candidate.reserve for candidate in short_list(trials, None, Budget(1))] == [False, False, True, True]
+    assert not any(candidate.reserve for candidate in short_list(trials, None, Budget(1, latency_ms=20)))
