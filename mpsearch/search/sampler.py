@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial
 
 from mpsearch.config.plan import Plan
 from mpsearch.errors import BuildError
-from mpsearch.evaluate.budget import Budget
+from mpsearch.evaluate.budget import MARGIN, Budget, Loss
 from mpsearch.search.analyzer import SensitivityAnalyzer
 from mpsearch.search.predict import LatencyModel, fit_noise
 from mpsearch.search.program import solve
@@ -23,7 +23,8 @@ from mpsearch.search.space import uniform_plans
 from mpsearch.search.states import Goal, Purpose
 from mpsearch.search.trial import Trial, measured, parameter
 
-WORTH_A_TRIAL = 0.005  # the predicted gain, as a share of the best latency
+# The predicted gain, as a share of the best latency. It grows by as much with each aimed trial after the second.
+WORTH_A_TRIAL = 0.005
 PATIENCE = 5  # trials in a row that bring no faster plan within the budget
 AIM = 0.985  # of the budget
 LATENCY_AIMS = (0.99, 0.9)  # of max_latency_ms
@@ -113,10 +114,11 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         }
 
         aim = AIM * 0.975 ** sum(not trial.passes(budget) for trial in misses)
+        worth = WORTH_A_TRIAL * max(1, sum(trial.purpose == purpose for trial in trials) - 1)
         for _ in range(8 if len(misses) < PATIENCE else 0):
             plan = self._solve(latency, trials, running, aim)
             gain = latency.predict(best[0].plan) - latency.predict(plan) if best and plan else None
-            if plan is None or (best and gain is not None and gain < WORTH_A_TRIAL * best[1].latency.ms):
+            if plan is None or (best and gain is not None and gain < worth * best[1].latency.ms):
                 break
             if plan not in settled and self._survives_screen(plan, trials):
                 return Proposal(plan, purpose)
@@ -136,9 +138,13 @@ class GuidedSampler(optuna.samplers.BaseSampler):
     def _solve(
         self, latency: LatencyModel, trials: Sequence[Trial], running: Sequence[Plan], aim: float
     ) -> Plan | None:
-        observed = self._screened | {trial.plan: self._budget.used(m.loss) for trial, m in measured(trials)}
+        observed = self._screened | {trial.plan: self._expected(m.loss) for trial, m in measured(trials)}
         graph, failed = self._analyzer.cost_graph(), [trial.plan for trial in trials if trial.error]
         return solve(graph, latency, fit_noise(graph, list(observed.items())), aim**2, taken=running, failed=failed)
+
+    def _expected(self, loss: Loss) -> float:
+        """The share of the budget that it would use, with the narrower margin that all images give."""
+        return self._budget.used(loss, MARGIN * math.sqrt(loss.images / len(self._analyzer.images)))
 
     def _survives_screen(self, plan: Plan, trials: Sequence[Trial]) -> bool:
         """Screening ends if it turns out to take longer than a trial."""
