@@ -42,7 +42,6 @@ def build(number: int, spec: BuildSpec | bytes) -> None:
         runtime = provider(REFERENCE).open(REFERENCE, Target(threads=CORES)) if spec.on_cpu else _runtime[0]
         _engines[number] = runtime.build(spec)
         _fingerprints[number] = digest(spec.model, str(runtime.info))
-    memory.release()
 
 
 def fingerprint(number: int) -> str | None:

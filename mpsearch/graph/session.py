@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import onnx
 import onnxruntime as ort
 
+from mpsearch import memory
+
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 MAX_KEPT_BYTES = 2**24  # a session keeps the bytes that it was made from, so a larger model goes through a file
 T = TypeVar("T")
@@ -21,8 +23,8 @@ R = TypeVar("R")
 @cache
 def _share_one_arena() -> None:
     """Otherwise every session keeps the most memory that it ever needed, and many are open at once."""
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+    place = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(place, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
 
 
 def session(model: onnx.ModelProto | bytes, *, skip: Iterable[str] = (), **settings: Any) -> ort.InferenceSession:
@@ -43,7 +45,10 @@ def session(model: onnx.ModelProto | bytes, *, skip: Iterable[str] = (), **setti
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "model.onnx")).write_bytes(content)
         del content
-        return load(path, disabled_optimizers=set(skip))
+        memory.release()
+        loaded = load(path, disabled_optimizers=set(skip))
+    memory.release()
+    return loaded
 
 
 def share_cores(values: int) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from mpsearch import memory
 from mpsearch.config.experiment import PICTURE_KEYS, Experiment
 from mpsearch.files import EXPERIMENT, PLAN, PREPARED, REPORT, SUMMARY, TABLE, TRIALS, as_bytes, digest
 from mpsearch.graph.network import Network
@@ -20,6 +21,7 @@ def export(job: Job, evidence: Evidence, table: bytes) -> dict[str, bytes | str]
     """The files, by name. `table` is the calibration table of the winner's network."""
     winner, experiment, folder = evidence.outcome.winner, job.experiment, job.folder
     context, plan = winner.candidate.context, winner.candidate.plan
+    memory.release()
     prepared = context.network.serialize()
     saved = PlanFile(
         model_sha256=evidence.model_sha256,

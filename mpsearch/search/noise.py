@@ -10,6 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import onnxruntime as ort
 
+from mpsearch import memory
 from mpsearch.evaluate.metrics.interface import Metric
 from mpsearch.graph.editor import Editor, captured, export
 from mpsearch.graph.inputs import batch_size, batch_values
@@ -115,6 +116,7 @@ def _cut(
                 noisy[number] = _load(editor.tidy(), threads)
             segments.append(Segment(inputs, outputs, _load(graph, threads), noisy, needed))
             nodes, sources = [], []
+            memory.release()
     return segments
 
 

@@ -147,6 +147,9 @@ class _Final:
     def crown(self, result: Checked) -> Outcome | None:
         """Rejects it instead if it fails as it is examined."""
         evaluator, name = self._evaluator, result.candidate.name
+        for other, engine in self._engines.items():  # a CPU builds the same again, should one be needed after all
+            if other != name and engine is not evaluator.baseline and not evaluator.worker.provider.on_gpu:
+                evaluator.worker.unload(engine.number)
         result = _examine(evaluator, result, self._engines[name])
         self.rejected.pop(name, None)
         if result.error:
