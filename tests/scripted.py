@@ -13,12 +13,16 @@ CPU = replace(PROVIDER, runtime="tests.scripted:ScriptedRuntime")
 GPU = replace(CPU, title="Scripted", on_gpu=True)
 PRODUCT_MS = {"int8": 0.4, "fp32": 1.0}
 OTHER_MS = 0.01
+BYTE_MS = 1.0  # so long that no real time comes near it
 
 
 class ScriptedSession(Session):
     def hold(self, feed):
         """The gated graph holds its feed in parts, and is never timed."""
         return super().hold(feed) if len(feed) == len(self._session.get_inputs()) else dict(feed)
+
+    def copy_ms(self, size, upward):
+        return size * BYTE_MS
 
     def kernels(self, feed):
         return [replace(k, ms=PRODUCT_MS[k.precision] if k.multiplies else OTHER_MS) for k in super().kernels(feed)]

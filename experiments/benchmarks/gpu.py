@@ -1,11 +1,15 @@
-"""On a GPU: default runs at batch 16 beside plain FP16 and TensorRT's own INT8, and how well the search predicts."""
+"""On a GPU: default runs at batch 16 beside plain FP16 and TensorRT's own INT8, how well the search predicts, and
+the time from frame to mask."""
 
 import json
 import os
+import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +17,15 @@ import common
 import numpy as np
 import referee
 from ablation import task_of
+from PIL import Image
 
+import mpsearch
 from mpsearch.backends.interface import BuildSpec
 from mpsearch.backends.provider import provider
 from mpsearch.backends.tensorrt.builder import LIBRARIES, Build
 from mpsearch.config.experiment import Target
 from mpsearch.config.plan import Plan, Precision
+from mpsearch.evaluate import jobs
 from mpsearch.evaluate.budget import Budget
 from mpsearch.evaluate.choose import open_worker
 from mpsearch.evaluate.evaluator import Evaluator
@@ -38,20 +45,20 @@ COLD = not os.environ.get("WARM")  # otherwise the caches of an earlier run stay
 ROUNDS = 21
 
 
-def experiment(name: str, **target: str) -> dict[str, Any]:
-    settings = common.camvid(name, masks=False, batch=16, target={"name": "tensorrt", **target})
+def experiment(name: str, batch: int = 16, **target: str) -> dict[str, Any]:
+    settings = common.camvid(name, masks=False, batch=batch, target={"name": "tensorrt", **target})
     del settings["max_miou_loss"]
     return settings
 
 
 @contextmanager
-def evaluating(name: str) -> Iterator[Evaluator]:
+def evaluating(name: str, batch: int = 16) -> Iterator[Evaluator]:
     """In the folder of this model's runs, whose caches it shares."""
     folder = common.WORK / f"gpu-{name}"
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     with tempfile.TemporaryDirectory() as scratch, closing(open_worker(Target(name="tensorrt"))[0]) as worker:
-        evaluator = Evaluator(worker, task_of(experiment(name), Path(scratch)))
+        evaluator = Evaluator(worker, task_of(experiment(name, batch), Path(scratch)))
         evaluator.check_fp32(range(len(evaluator.task.samples)))
         yield evaluator
 
@@ -140,6 +147,32 @@ def predictions(name: str) -> dict[str, Any]:
     return {"runtime": str(evaluator.worker.info), "plans": rows}
 
 
+def frame_to_mask(name: str, batch: int) -> dict[str, Any]:
+    """From page-locked host memory and back: plain FP16 with the source's input and output, and the export of pixels
+    and labels. `bare_ms` is the export's engine and its two copies, by CUDA events."""
+    settings = experiment(name, batch) | {"export": {"input": "uint8", "output": "labels"}}
+    run = common.search(f"gpu-{name}", settings, cold=False, output=f"frames-{batch}")
+    model = mpsearch.load(run["folder"])
+    ((port, _),), buffer = run["inputs"].items(), model.buffer()
+    buffer[...] = [Image.open(path).resize(buffer.shape[2:0:-1]) for path in referee.files("images")[:batch]]
+    pixels = np.array(buffer)
+    with evaluating(name, batch) as evaluator:
+        worker = evaluator.worker
+        engines = [evaluator.build(*evaluator.plain("fp16"), "plain FP16")]
+        engines.append(worker.build((run["folder"] / "best.engine").read_bytes()))
+        numbers, feeds = [engine.number for engine in engines], [evaluator.task.feed, {port: pixels}]
+        fp16_ms, ms = np.median(worker.call(jobs.time_trips, engines, numbers, feeds, ROUNDS), 1).tolist()
+        engine_ms = float(np.median(worker.time(engines[1:], feeds[1], ROUNDS)))
+        sizes = {True: pixels.nbytes, False: model(pixels).nbytes}
+        copies = [engines[1].do(jobs.time_copy, size, upward) for upward, size in sizes.items()]
+    loaded = {
+        key: 1000 * statistics.median(timeit.repeat(partial(model, frames), number=1, repeat=300))
+        for key, frames in (("load_ms", buffer), ("load_ordinary_array_ms", pixels))
+    }
+    figures = {"fp16_ms": fp16_ms, "ms": ms, "engine_ms": engine_ms, "bare_ms": engine_ms + sum(copies), **loaded}
+    return {"runtime": str(worker.info), **figures, "loss": run["best"]["miou_loss"], "layers": run["best"]["layers"]}
+
+
 def main() -> None:
     for name in MODELS:
         dense = name in ("repvgg", "liteseg")
@@ -148,3 +181,8 @@ def main() -> None:
 
 def main_predictions() -> None:
     common.publish("gpu-predictions", predictions(MODELS[0]))
+
+
+def main_frames() -> None:
+    for batch in map(int, os.environ.get("BATCHES", "16 1").split()):
+        common.publish(f"gpu-frames-{batch}", frame_to_mask(MODELS[0], batch))

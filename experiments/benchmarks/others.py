@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 def pages(folder: Path) -> str:
     """Pictures of text, for the text detector."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
     random = np.random.default_rng(0)
     for number in range(60):
         page = Image.new("RGB", (480, 320), tuple(random.integers(190, 256, 3).tolist()))

@@ -24,6 +24,7 @@ ON_REQUEST = {
     "coordination": "coordination.main",
     "gpu": "gpu.main",
     "predictions": "gpu.main_predictions",
+    "frames": "gpu.main_frames",
 }
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ SAMPLES = Path(os.environ.get("OPENCV_SAMPLES", "/usr/share/doc/opencv-doc/examp
 
 def frames(video: Path) -> Path:
     folder = common.WORK / video.stem
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
     with av.open(video) as container:
         for number, frame in enumerate(container.decode(video=0)):
             frame.to_image().save(folder / f"{number:04}.jpg", quality=95)

@@ -101,8 +101,8 @@ def output_sizes(number: int, feed: Feed) -> dict[str, int]:
     return {name: values.nbytes for name, values in run(number, feed).items()}
 
 
-def copy_saving(number: int, size: int, smaller: int, upward: bool) -> float:
-    return _engines[number].copy_ms(size, upward) - _engines[number].copy_ms(smaller, upward)
+def time_copy(number: int, size: int, upward: bool) -> float:
+    return _engines[number].copy_ms(size, upward)
 
 
 def measure(number: int, metric: Metric, indices: Sequence[int], is_reference: bool) -> list[Any]:

@@ -24,7 +24,10 @@ def measure_trip(task: Task, engine: EngineHandle) -> Trip:
     worker = engine.worker
     ms = float(np.median(worker.call(jobs.time_trips, [engine], [engine.number], [task.feed], ROUNDS)))
     outputs = engine.do(jobs.output_sizes, task.feed)
-    savings = {line: engine.do(jobs.copy_saving, *copy) for line, copy in _smaller_copies(task, outputs).items()}
+    savings = {
+        line: engine.do(jobs.time_copy, now, upward) - engine.do(jobs.time_copy, then, upward)
+        for line, (now, then, upward) in _smaller_copies(task, outputs).items()
+    }
     return Trip(ms, {line: saved for line, saved in savings.items() if saved > WORTH_SAYING * ms})
 
 

@@ -92,6 +92,12 @@ def test_one_line_registers_a_runtime(small, monkeypatch):
     products = sum(scripted.PRODUCT_MS[precision] * count for precision, count in layers.items())
     assert layers.keys() == {"int8", "fp32"} and products < result.best.latency_ms < products + 1
     assert "without the gated graph" not in Path("run/run.log").read_text()
+    assert result.summary["best"]["host_to_host_ms"] > 0
+    assert result.summary["best"]["export_savings_ms"] == {
+        "input: uint8": (4 - 1) * 3 * 128 * 160 * scripted.BYTE_MS,
+        "output: labels": (4 * 5 - 1) * 128 * 160 * scripted.BYTE_MS,
+    }
+    assert "export: {input: uint8, output: labels}" in Path("run/report.html").read_text()
     assert mpsearch.build("run/plan.yaml", "again").summary["target"] == "scripted"
     assert mpsearch.load("again")(demo_tensor("images/000.png")).shape == (1, 5, 128, 160)
 
