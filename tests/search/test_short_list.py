@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import pytest
 
+import mpsearch
 from mpsearch.config.plan import Plan
 from mpsearch.evaluate.attribution import Profile
 from mpsearch.evaluate.budget import Budget, Loss
-from mpsearch.evaluate.evaluator import Measurement
+from mpsearch.evaluate.evaluator import Evaluator, Measurement
 from mpsearch.evaluate.worker import Latency
-from mpsearch.search.short_list import short_list
+from mpsearch.runs import steps
+from mpsearch.search.short_list import Candidate, short_list
 from mpsearch.search.states import Purpose
 from mpsearch.search.trial import Trial
 
@@ -32,3 +36,19 @@ def test_clearly_slower_plans_are_reserves_unless_accuracy_ranks_them():
     trials = [trial(number, *row) for number, row in enumerate([(10, 0.9), (10.2, 0.8), (12, 0.5), (30, 0, "fp32")])]
     assert [candidate.reserve for candidate in short_list(trials, None, Budget(1))] == [False, False, True, True]
     assert not any(candidate.reserve for candidate in short_list(trials, None, Budget(1, latency_ms=20)))
+
+
+@pytest.mark.parametrize(("budget", "winner"), [(0.5, "fast"), (0.001, "safe")])
+def test_a_reserve_is_built_only_when_the_faster_plan_fails(small, monkeypatch, budget, winner):
+    def listed(trials, context, _):
+        fast = Candidate("fast", context, Plan(dict.fromkeys(context.network.layers, "int8")), 0)
+        safe = Plan(dict.fromkeys(context.network.layers, "fp32") | {"/deep/deep.2/deep.2.0/Conv": "int8"})
+        return [fast, replace(fast, name="safe", plan=safe, reserve=True)]
+
+    built, build = [], Evaluator.build
+    monkeypatch.setattr(steps, "short_list", listed)
+    monkeypatch.setattr(Evaluator, "build", lambda *given: built.append(given[-1]) or build(*given))
+    summary = mpsearch.run(small(max_miou_loss=budget, search={"trials": 1})).summary
+    assert summary["best"]["name"] == winner
+    assert ("safe" in built) == (winner == "safe")
+    assert [row["name"] for row in summary["rejected"]] == (["fast"] if winner == "safe" else [])
