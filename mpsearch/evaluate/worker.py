@@ -96,7 +96,7 @@ class DeviceWorker:
                 raise
 
     def _build(self, engine: "EngineHandle") -> None:
-        spec = engine.spec() if callable(engine.spec) else engine.spec
+        spec = engine.written()
         memory.release()
         with self.progress.building(engine.label):
             self._process.call(jobs.build, engine.number, spec, timeout=self.settings.build_timeout)
@@ -130,8 +130,11 @@ class EngineHandle:
         """Runs one of `jobs` on this engine."""
         return self.worker.call(job, [self], self.number, *arguments, patience=patience)
 
+    def written(self) -> BuildSpec | bytes:
+        return self.spec() if callable(self.spec) else self.spec
+
     def files(self) -> dict[str, bytes | str]:
-        spec = self.spec() if callable(self.spec) else self.spec
+        spec = self.written()
         return self.do(jobs.files) | ({MODEL: spec.model} if isinstance(spec, BuildSpec) else {})
 
     def __enter__(self) -> "EngineHandle":

@@ -45,9 +45,12 @@ class Checked:
         """All that the budget holds for."""
         return [loss for loss in (self.loss, self.held_out, *self.at_ends.values()) if loss]
 
+    def accurate_enough(self, budget: Budget) -> bool:
+        return all(budget.used(loss, margin=0) <= 1 for loss in self.losses)
+
     def meets(self, budget: Budget) -> bool:
         fast = self.latency is None or budget.fast_enough(self.latency.ms)
-        return fast and all(budget.used(loss, margin=0) <= 1 for loss in self.losses)
+        return fast and self.accurate_enough(budget)
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,10 @@ def verify(
                 if entrants is first and candidate in plains:
                     break  # a reserve may be faster than this
                 result = final.check(candidate)
-                if result.losses and (budget is None or all(budget.used(x, margin=0) <= 1 for x in result.losses)):
-                    if outcome := final.crown(result):
-                        return outcome
-                else:
+                if not result.losses or (budget and not result.accurate_enough(budget)):
                     final.rejected[candidate.name] = result
+                elif outcome := final.crown(result):
+                    return outcome
         if budget and (scored := [result for result in final.rejected.values() if result.losses and not result.error]):
             nearest = min(scored, key=lambda result: max(budget.used(loss, margin=0) for loss in result.losses))
             if outcome := final.crown(nearest):
