@@ -5,7 +5,8 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from mpsearch.backends import pointwise, resize
-from mpsearch.config.plan import Precision
+from mpsearch.config.plan import EIGHT_BIT, Precision
+from mpsearch.graph import weights
 from mpsearch.graph.editor import is_float
 from mpsearch.quantize.context import Placement, QuantizationContext
 
@@ -49,13 +50,25 @@ class FloatWriter:
                 self.editor.op(CONVERSION, "Cast", half, into=tensor, to=onnx.TensorProto.FLOAT)
 
     def write(self, node: gs.Node) -> None:
-        self.retype(node)
         original = self.context.network.nodes[node.name]
+        if weights.is_gains(original) and self._fold_gains(node):
+            return
+        self.retype(node)
         option, replace = pointwise.REPLACEMENTS.get(node.op, ("", None))
         if replace and option in self.context.capabilities.options:
             replace(self.editor, node, original)
         if node.attrs.get("mode", "nearest") != "nearest" and resize.is_upsampling(original):
             self._interpolate(node, original)
+
+    def _fold_gains(self, node: gs.Node) -> bool:
+        """Only 8-bit layers gain by the Mul that equalizing put before them. Others take it into their weights."""
+        readers, gains = list(node.outputs[0].outputs), node.inputs[1].values
+        if any(self.placement.precisions[reader.name] in EIGHT_BIT for reader in readers):
+            return False
+        for reader in readers:
+            reader.inputs[0] = node.inputs[0]
+            weights.assign(self.editor, reader, weights.matrix(reader) * gains[:, None], weights.bias(reader))
+        return True
 
     def _interpolate(self, node: gs.Node, original: gs.Node) -> None:
         options, view = self.context.capabilities.options, self.context.network.view

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from mpsearch.errors import first_few
 from mpsearch.graph.editor import SEARCHABLE, activations, constant, producer
 from mpsearch.graph.network import Network
+from mpsearch.graph.weights import is_gains
 
 PLUMBING = frozenset({"Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})  # exporters vary
 UNORDERED = frozenset({"Add", "Mul", "Sum", "Max", "Min"})
@@ -20,11 +21,15 @@ def _kind(network: Network, node: gs.Node) -> Hashable:
     return node.op, None if weights is None else weights.shape, network.shapes.get(node.outputs[0].name), spread
 
 
+def _is_plumbing(node: gs.Node) -> bool:
+    return node.op in PLUMBING or is_gains(node)
+
+
 def _steps(network: Network) -> list[gs.Node]:
     return [
         node
         for node in network.graph.nodes
-        if node.name in network.layers or (activations(node) and node.op not in PLUMBING)
+        if node.name in network.layers or (activations(node) and not _is_plumbing(node))
     ]
 
 
@@ -34,7 +39,7 @@ def _places(network: Network) -> dict[Hashable, list[str]]:
     for node in steps:
         sources = []
         for port, tensor in enumerate(activations(node)):
-            while (source := producer(tensor)) and source.op in PLUMBING:
+            while (source := producer(tensor)) and _is_plumbing(source):
                 tensor = source.inputs[0]
             sources.append(before.get(source.name, 0) if source else 0)
             readers[source and source.name].append((0 if node.op in UNORDERED else port, node.name))

@@ -5,9 +5,10 @@ from typing import Literal
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from mpsearch.graph.editor import SEARCHABLE, Editor, constant, is_float
+from mpsearch.graph.editor import MARK, SEARCHABLE, Editor, constant, is_float
 
 Kind = Literal["conv", "grouped conv", "transposed conv", "matmul", "attention"]
+GAINS = "gains"  # ends the name of a Mul that evens out the channels of MatMul layers' input
 
 
 def kind(node: gs.Node) -> Kind | None:
@@ -31,6 +32,15 @@ def kind(node: gs.Node) -> Kind | None:
 
 def has_weights(node: gs.Node) -> bool:
     return kind(node) not in (None, "attention")
+
+
+def only_matmuls_read(tensor: gs.Tensor) -> bool:
+    return bool(tensor.outputs) and all(kind(reader) == "matmul" for reader in tensor.outputs)
+
+
+def is_gains(node: gs.Node) -> bool:
+    marked = node.op == "Mul" and node.name.endswith(MARK + GAINS)
+    return marked and constant(node, 1) is not None and only_matmuls_read(node.outputs[0])
 
 
 def output_axis(node: gs.Node) -> int:

@@ -13,7 +13,14 @@ from mpsearch.graph import weights
 from mpsearch.graph.network import Network
 from mpsearch.graph.prequantized import KnownScales
 from mpsearch.quantize import rounding, statistics
-from mpsearch.quantize.equalize import candidates, choose_gains, choose_token_gains, equalize, token_candidates
+from mpsearch.quantize.equalize import (
+    ACTIVATIONS,
+    candidates,
+    choose_gains,
+    choose_token_gains,
+    equalize,
+    token_candidates,
+)
 from mpsearch.quantize.pixels import Pixels, may_read_pixels
 from mpsearch.quantize.table import UNSTRETCHED, CalibrationTable
 
@@ -31,7 +38,7 @@ def cached_table(
 ) -> bytes:
     """The key covers all that the table depends on. The method is not in it: one table serves all four."""
     key = digest(
-        [FORMAT_VERSION, UNSTRETCHED],
+        [FORMAT_VERSION, UNSTRETCHED, ACTIVATIONS],
         network.serialize(),
         [entry.shape.opt for entry in network.inputs],
         samples.identity(indices),

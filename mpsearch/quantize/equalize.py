@@ -2,6 +2,7 @@
 
 A convolution's output channel can be multiplied by a gain if every convolution that reads it divides by the same.
 So can a LayerNormalization's, before MatMul layers. The function is unchanged, and nothing is added at inference.
+An activation such as GELU has no weights to take a gain, so a Mul follows it where an 8-bit MatMul layer reads it.
 """
 
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ TOKEN_STRENGTH = 0.5  # as in SmoothQuant (Xiao et al., 2023): the weights take 
 MAX_GAIN = 32
 # f(gain * x) == gain * f(x), channel by channel.
 HOMOGENEOUS = frozenset({"Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"})
+ACTIVATIONS = ("Gelu", "Mul")  # GELU, SiLU and gated units end in a Mul when they are written out
 
 
 def _is_convolution(node: gs.Node) -> bool:
@@ -66,15 +68,18 @@ def candidates(network: Network) -> set[str]:
 
 
 def token_candidates(network: Network) -> set[str]:
-    """The outputs of LayerNormalization that only MatMul layers read. Their channels are last."""
+    """The outputs of LayerNormalization and of ACTIVATIONS that only MatMul layers read. Their channels are last."""
     return {
         tokens.name
         for node in network.graph.nodes
-        if node.op == "LayerNormalization" and node.attrs.get("axis", -1) == -1
-        if all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
-        if (tokens := node.outputs[0]).name not in network.view.exposed
-        if all(weights.kind(reader) == "matmul" for reader in tokens.outputs)
+        if node.op in ACTIVATIONS or _is_token_norm(node)
+        if (tokens := node.outputs[0]).name not in network.view.exposed and weights.only_matmuls_read(tokens)
     }
+
+
+def _is_token_norm(node: gs.Node) -> bool:
+    constants = all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
+    return node.op == "LayerNormalization" and node.attrs.get("axis", -1) == -1 and constants
 
 
 def choose_token_gains(peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -135,11 +140,17 @@ def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str,
 
 
 def equalize(network: Network, gains: Mapping[str, np.ndarray]) -> Network:
-    editor = network.edit()
-    for node in editor.graph.nodes:
+    editor, shapes, varying = network.edit(), dict(network.shapes), set(network.varying_shapes)
+    for node in list(editor.graph.nodes):
         before, after = (gains.get(tensors[0].name) if tensors else None for tensors in (node.inputs, node.outputs))
         if node.op == "LayerNormalization" and after is not None:
             node.inputs = [node.inputs[0], *(editor.constant(node.name, t.values * after) for t in node.inputs[1:])]
+        elif node.op in ACTIVATIONS and after is not None and weights.only_matmuls_read(node.outputs[0]):
+            uneven, even = editor.detach(node)
+            editor.op(node.name, "Mul", uneven, after.astype(np.float32), into=even)
+            even.inputs[0].name = editor.name(node.name, weights.GAINS)
+            shapes[uneven.name] = shapes[even.name]
+            varying.update([uneven.name] if even.name in varying else [])
         elif weights.has_weights(node) and (before is not None or after is not None):
             matrix, bias = weights.matrix(node), weights.bias(node)
             if before is not None:
@@ -147,4 +158,4 @@ def equalize(network: Network, gains: Mapping[str, np.ndarray]) -> Network:
             if after is not None:
                 matrix, bias = matrix * after.reshape(len(matrix), -1, 1, 1), bias * after
             weights.assign(editor, node, matrix, bias)
-    return replace(network, graph=editor.graph)
+    return replace(network, graph=editor.tidy(), shapes=shapes, varying_shapes=frozenset(varying))

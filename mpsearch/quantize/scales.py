@@ -119,12 +119,16 @@ class Scales:
         reader = view.only_reader(tensor, *SATURATES)
         return SATURATES[reader.op] if reader else None
 
+    def _equalized_tokens(self, name: str) -> bool:
+        """Their rare peaks are the outlier channels', which matter far more than their share of the squared error."""
+        return name in self.table.gains and weights.only_matmuls_read(self._tensors[name])
+
     def span(self, name: str) -> Range:
         root = self.root(name)
         owner = self._joined.get(root, root)
         if owner not in self._ranges:
             self._ranges[owner] = self._known(owner) or self.table.histogram(owner).choose(
-                self.settings.method,
+                "minmax" if self.settings.method == "error" and self._equalized_tokens(owner) else self.settings.method,
                 symmetric=self.scheme.symmetric,
                 percentile=self.settings.percentile,
                 within=self._saturation(owner) or (-np.inf, np.inf),

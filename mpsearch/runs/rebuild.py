@@ -138,7 +138,8 @@ def _saved_table(
         job.say("Rounding the weights again, for this target")
         known = KnownScales({name: tuple(span.tolist()) for name, span in table.known_ranges.items()})
         stored = job.table(replace(task, known=known), split, network, equalize=False)  # the saved model already is
-        table = CalibrationTable.parse(stored, "The calibration table")
+        table = replace(CalibrationTable.parse(stored, "The calibration table"), gains=table.gains)
+        stored = table.serialize()
     return table, stored
 
 

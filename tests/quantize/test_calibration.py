@@ -10,6 +10,7 @@ from mpsearch import InputError
 from mpsearch.config import yamlfile
 from mpsearch.config.experiment import Calibration, Experiment
 from mpsearch.evaluate.task import load_task
+from mpsearch.graph.matching import counterparts
 from mpsearch.graph.prepare import relative_error
 from mpsearch.graph.source import load_source
 from mpsearch.quantize import rounding, table
@@ -75,6 +76,22 @@ def test_equalizing_rescues_tokens_with_an_outlying_channel():
         context, feed = laid_out(model, CPU, settings=Calibration(equalize=equalize))
         (found,) = execute(write(context, everywhere(context, precision)), feed)
         errors[equalize, precision] = relative_error(found, execute(model, feed)[0])
+    assert errors[True, "fp32"] < 1e-5
+    assert errors[True, "int8"] < errors[False, "int8"] / 3
+
+
+@pytest.mark.parametrize("capabilities", [CPU, GPU])
+def test_an_activation_gets_gains_of_its_own_only_before_an_8_bit_layer(capabilities):
+    scale, random = np.float32([100] + [1] * 31), np.random.default_rng(0)
+    numbers = {"g": np.diag(scale), "w": (random.normal(size=(32, 8)) / scale[:, None]).astype("f")}
+    body = "h = MatMul(x, g) s = Sigmoid(h) a = Mul(h, s) y = MatMul(a, w)"
+    model, errors = parse("(float[1,64,32] x) => (float y)", body, **numbers), {}
+    for equalize, precision in ((True, "fp32"), (True, "int8"), (False, "int8")):
+        context, feed = laid_out(model, capabilities, settings=Calibration(equalize=equalize))
+        written = write(context, {"MatMul_0": "fp32", "MatMul_1": precision})
+        assert [node.op_type for node in written.graph.node].count("Mul") == 1 + (equalize and precision == "int8")
+        assert counterparts(context.network, laid_out(model, CPU, settings=Calibration(equalize=False))[0].network)
+        errors[equalize, precision] = relative_error(execute(written, feed)[0], execute(model, feed)[0])
     assert errors[True, "fp32"] < 1e-5
     assert errors[True, "int8"] < errors[False, "int8"] / 3
 
