@@ -53,7 +53,7 @@ needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), rea
 
 
 def cli(*arguments, **options):
-    return subprocess.run([*MPSEARCH, *map(str, arguments)], capture_output=True, text=True, **options)
+    return subprocess.run([*MPSEARCH, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
 
 
 def parse(signature, body, opset=17, seed=0, **weights):

@@ -42,6 +42,12 @@ def shared_caches(working_directory, tmp_path_factory):
     CACHE.symlink_to(shared)
 
 
+@pytest.fixture
+def non_zero(gpu):
+    if gpu.library == "tensorrt_rtx":
+        pytest.skip("TensorRT-RTX builds NonZero only with a plugin")
+
+
 def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small, gpu):
     result = mpsearch.run(small(target="auto", max_miou_loss=0.05))
     assert result.summary["target"] == "tensorrt"
@@ -66,7 +72,11 @@ def test_a_run_exports_an_engine_that_loads_inspects_and_rebuilds(small, gpu):
     Path("bare.engine").write_bytes(bytes(trt.polygraphy.engine_bytes_from_network(parsed, bare)))
     assert "built without detail" in cli("inspect", "bare.engine", "--profile").stdout
 
+
+def test_a_loaded_engine_takes_an_array_that_is_on_the_gpu(small):
     cupy = pytest.importorskip("cupy")
+    model = mpsearch.load(mpsearch.run(small(target="tensorrt", search={"trials": 1})).folder)
+    tensor = demo_tensor("images/000.png")
     assert np.array_equal(model(cupy.asarray(tensor)), model(tensor))
 
 
@@ -84,7 +94,7 @@ def test_an_export_of_pixels_and_labels_gives_each_frame_its_own_mask(small):
         assert np.array_equal(mask, model(path))
 
 
-def test_an_output_whose_size_depends_on_the_data_is_never_replayed_at_an_old_size():
+def test_an_output_whose_size_depends_on_the_data_is_never_replayed_at_an_old_size(non_zero):
     model = parse("(float[4] x) => (float y, int64 at)", "y = Relu(x) at = NonZero(y)").SerializeToString()
     with closing(open_worker(Target())[0]) as worker, worker.build(BuildSpec(model, {})) as engine:
         for values in ([1, 0, 0, 0], [0, 1, 1, 0], [1, 1, 1, 1], [0, 0, 0, 1]):
@@ -92,7 +102,7 @@ def test_an_output_whose_size_depends_on_the_data_is_never_replayed_at_an_old_si
             assert found["at"].tolist() == [np.flatnonzero(values).tolist()]
 
 
-def test_the_pycuda_example_runs_an_engine_whose_output_size_depends_on_the_data():
+def test_the_pycuda_example_runs_an_engine_whose_output_size_depends_on_the_data(non_zero):
     pytest.importorskip("pycuda")
     model = parse("(float[8] x) => (float y, int64 at)", "y = Relu(x) at = NonZero(y)").SerializeToString()
     with closing(open_worker(Target())[0]) as worker:

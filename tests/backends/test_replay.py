@@ -1,6 +1,7 @@
 """When an engine replays its graph, with host memory and a doubling function in the place of CUDA and TensorRT."""
 
 import ctypes
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,15 +29,18 @@ class Runner:
         self.engine, self.stream, self.inferred = SimpleNamespace(get_tensor_dtype=str), SimpleNamespace(ptr=0), 0
         self.context = SimpleNamespace(execute_async_v3=lambda _: np.multiply(self.x, 2, out=self.y.values))
 
-    def infer(self, feed, check_inputs, copy_outputs_to_host=True):
+    def infer(self, feed, check_inputs, copy_outputs_to_host=True, return_raw_buffers=False):
         self.inferred += 1
         self.x = getattr(feed["x"], "values", feed["x"])
         self.y = Memory(self.x.shape, "f").copy_from(2 * self.x)
-        return {"y": self.y.values if copy_outputs_to_host else self.y}
+        return {"y": self.y.values if copy_outputs_to_host else SimpleNamespace(array=self.y, shape=self.y.shape)}
 
 
-@pytest.mark.parametrize("captured", [True, False])
-def test_each_call_gets_its_own_answer_as_shapes_change_and_timings_intervene(monkeypatch, captured):
+@pytest.mark.parametrize(
+    ("captured", "step", "inferred"),
+    [(True, "PWN(relu)", 8), (False, "PWN(relu)", 15), (True, "at[size][DevicetoShapeHostCopy]", 12)],
+)
+def test_each_call_gets_its_own_answer_as_shapes_change_and_timings_intervene(monkeypatch, captured, step, inferred):
     def graph(enqueue, _):
         return SimpleNamespace(captured=captured, launch=enqueue, close=int, time=lambda runs: [1.0] * runs)
 
@@ -48,6 +52,7 @@ def test_each_call_gets_its_own_answer_as_shapes_change_and_timings_intervene(mo
     monkeypatch.setattr(replay, "DeviceArray", Memory)
     monkeypatch.setattr(replay, "DataType", SimpleNamespace(from_dtype=lambda *_: dtype))
     monkeypatch.setattr(engine.TensorRTEngine, "_start_runner", lambda _: runner)
+    monkeypatch.setattr(engine.TensorRTEngine, "_describe", lambda _: json.dumps({"Layers": [step]}))
     loaded = SimpleNamespace(num_io_tensors=2, get_tensor_name=str, is_shape_inference_io=lambda _: False)
     trt = SimpleNamespace(Runtime=lambda _: SimpleNamespace(deserialize_cuda_engine=lambda _: loaded))
     model = engine.TensorRTEngine(trt, SimpleNamespace(get_trt_logger=int), b"", dict, None)
@@ -61,4 +66,4 @@ def test_each_call_gets_its_own_answer_as_shapes_change_and_timings_intervene(mo
             model.time(held, 1)
     assert all(np.array_equal(2 * x, y) for x, y in calls)
     assert (held["x"].values == 1).all()
-    assert runner.inferred == (8 if captured else 15)
+    assert runner.inferred == inferred

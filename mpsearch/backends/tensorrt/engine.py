@@ -1,6 +1,7 @@
 """A built engine: running, timing and profiling it."""
 
 import json
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,11 +14,13 @@ from polygraphy.datatype import DataType
 from mpsearch.backends import pinned
 from mpsearch.backends.interface import Kernel
 from mpsearch.backends.tensorrt import inspector
-from mpsearch.backends.tensorrt.replay import Replay, Resident
+from mpsearch.backends.tensorrt.replay import Replay, Resident, run_on_device
 from mpsearch.errors import BuildError
 from mpsearch.files import write_whole
 
 PROFILED_RUNS = 15
+# The steps that fetch a size which depends on the data. TensorRT 8.5 lets a graph capture them, at their last size.
+READS_A_SIZE = re.compile(r"DeviceToShapeHost|trainStation", re.IGNORECASE)
 Files = Callable[[], dict[str, bytes | str]]
 
 
@@ -46,7 +49,12 @@ class TensorRTEngine:
         self._replay: Replay | None = None
         self._layout: object = None  # of the last run's arrays, if a graph can be replayed on others like them
         names = map(self._engine.get_tensor_name, range(self._engine.num_io_tensors))
-        self._replayable = not any(map(self._engine.is_shape_inference_io, names))
+        shapes_vary = any(map(self._engine.is_shape_inference_io, names)) or READS_A_SIZE.search(self._describe())
+        self._replayable = not shapes_vary
+
+    def _describe(self) -> str:
+        reader = self._engine.create_engine_inspector()
+        return reader.get_engine_information(self._trt.LayerInformationFormat.JSON)
 
     def _start_runner(self) -> Any:
         context = self._engine.create_execution_context(*self._config)
@@ -114,8 +122,7 @@ class TensorRTEngine:
 
     def kernels(self, feed: Mapping[str, Any] | None) -> list[Kernel]:
         times = self._profile(feed or self._example()) if feed is not None else {}
-        reader = self._engine.create_engine_inspector()
-        return inspector.read(json.loads(reader.get_engine_information(self._trt.LayerInformationFormat.JSON)), times)
+        return inspector.read(json.loads(self._describe()), times)
 
     def _profile(self, feed: Mapping[str, Any]) -> dict[str, float]:
         times = defaultdict(list)
@@ -124,11 +131,16 @@ class TensorRTEngine:
             def report_layer_time(self, name: str, ms: float) -> None:
                 times[name].append(ms)
 
-        runner, profiler, held = self._start_runner(), Profiler(), self.hold(feed)  # a profiled context stays slower
-        runner.context.profiler = profiler
-        for _ in range(PROFILED_RUNS):
-            runner.infer(dict(held), check_inputs=False, copy_outputs_to_host=False)
-        _stop(runner)
+        profiler, held = Profiler(), self.hold(feed)
+        self._drop_replay()
+        self._runner.context.profiler = profiler
+        try:
+            for _ in range(PROFILED_RUNS):
+                run_on_device(self._runner, held)
+        finally:  # a profiled context stays slower, and TensorRT 8.5 lets only one at a time use a range of shapes
+            _stop(self._runner)
+            del self._runner
+            self._runner = self._start_runner()
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def close(self) -> None:

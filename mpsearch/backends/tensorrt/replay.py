@@ -23,12 +23,18 @@ class Resident(dict[str, Any]):
                 weakref.finalize(self, self[name].free).atexit = False
 
 
+def run_on_device(runner: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The outputs as raw bytes with a shape. For one whose size depends on the data, TensorRT 8.5 asks at first for
+    the most that it can be and then for its last size, so Polygraphy would refuse a typed view of a larger one."""
+    return runner.infer(dict(inputs), check_inputs=False, copy_outputs_to_host=False, return_raw_buffers=True)
+
+
 class Replay:
     """It holds the runner's addresses, and so lasts only until the runner is given another feed."""
 
     def __init__(self, runner: Any, inputs: Mapping[str, Any]) -> None:
         self.inputs, self._engine, self._stream = inputs, runner.engine, runner.stream.ptr
-        self._outputs = runner.infer(dict(inputs), check_inputs=False, copy_outputs_to_host=False)
+        self._outputs = run_on_device(runner, inputs)
         self.graph = cuda.Graph(partial(runner.context.execute_async_v3, self._stream), self._stream)
 
     @cached_property
@@ -46,6 +52,6 @@ class Replay:
         self.graph.launch()
         results = {name: pool.take() for name, pool in self._pools.items()}
         for name, values in results.items():
-            cuda.copy(values.ctypes.data, self._outputs[name].ptr, values.nbytes, self._stream)
+            cuda.copy(values.ctypes.data, self._outputs[name].array.ptr, values.nbytes, self._stream)
         cuda.call("cudaStreamSynchronize", self._stream)
         return results
