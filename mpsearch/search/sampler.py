@@ -106,12 +106,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         best = next(((trial, measurement) for trial, measurement in known if trial.passes(budget)), None)
         purpose = Purpose(Goal.BUDGET, str(budget))
         misses = [t for t in trials if t.purpose == purpose and (best is None or t.number > best[0].number)]
-        # A plan that stopped early under a smaller budget is worth finishing now.
-        settled = {
-            t.plan: t
-            for t in trials
-            if not (t.measurement and t.measurement.stopped_early and not budget.hopeless(t.measurement.loss))
-        }
+        settled = {trial.plan: trial for trial in trials if not self._worth_finishing(trial)}
 
         aim = AIM * 0.975 ** sum(not trial.passes(budget) for trial in misses)
         worth = WORTH_A_TRIAL * max(1, sum(trial.purpose == purpose for trial in trials) - 1)
@@ -134,6 +129,13 @@ class GuidedSampler(optuna.samplers.BaseSampler):
                 if plan is not None and plan not in settled and plan not in running:
                     return Proposal(plan, label)
         return None
+
+    def _worth_finishing(self, trial: Trial) -> bool:
+        """Whether it stopped early under another budget, and this one leaves its fate open."""
+        if not (found := trial.measurement) or trial.passes(self._budget):
+            return False
+        partial = found.stopped_early or found.loss.images < len(self._analyzer.images)
+        return partial and not self._budget.hopeless(found.loss)
 
     def _solve(
         self, latency: LatencyModel, trials: Sequence[Trial], running: Sequence[Plan], aim: float
