@@ -67,34 +67,35 @@ def run(number: int, feed: Feed) -> Feed:
     return dict(_engines[number].run(feed))
 
 
-def time_together(numbers: Sequence[int], feed: Feed, rounds: int) -> np.ndarray:
-    """Milliseconds as (engines, rounds). The engines take turns, so that drift reaches all alike."""
-    engines = [_engines[number] for number in numbers]
-    feeds = [engine.hold(feed) for engine in engines]
-    first = [engine.time(held, 1)[0] for engine, held in zip(engines, feeds, strict=True)]
-    times = np.empty((len(engines), rounds))
+def _in_turns(timers: Sequence[Callable[[int], list[float]]], rounds: int) -> np.ndarray:
+    """Milliseconds as (timers, rounds). Each times as many runs as it is told, in turns, so that drift reaches all."""
+    first = [timer(1)[0] for timer in timers]
+    times = np.empty((len(timers), rounds))
     for turn in range(rounds):
-        for row, (engine, held) in enumerate(zip(engines, feeds, strict=True)):
+        for row, timer in enumerate(timers):
             warm_up = int(first[row] < 2 * ROUND_MS)  # the engine before has emptied the caches
             runs = int(np.clip(ROUND_MS / first[row], 1, 100))
-            times[row, turn] = statistics.median(engine.time(held, warm_up + runs)[warm_up:])
+            times[row, turn] = statistics.median(timer(warm_up + runs)[warm_up:])
     return times
 
 
+def time_together(numbers: Sequence[int], feed: Feed, rounds: int) -> np.ndarray:
+    """The engines alone, with the feed already where they read it."""
+    return _in_turns([partial(_engines[number].time, _engines[number].hold(feed)) for number in numbers], rounds)
+
+
 def time_trips(numbers: Sequence[int], feeds: Sequence[Feed], rounds: int) -> np.ndarray:
-    """As `time_together`, from page-locked host memory and back, by the wall clock. Each engine has its own feed."""
-    runs = []
-    for engine, feed in zip(map(_engines.__getitem__, numbers), feeds, strict=True):
+    """From page-locked host memory and back, by the wall clock. Each engine has its own feed."""
+
+    def timer(engine: Engine, feed: Feed) -> Callable[[int], list[float]]:
         buffers = {name: engine.buffer(values.shape, values.dtype) for name, values in feed.items()}
         for name, values in feed.items():
             buffers[name][...] = values
-        runs.append(partial(engine.run, buffers))
-    counts = [int(np.clip(ROUND_MS / 1000 / min(timeit.repeat(run, number=1, repeat=3)), 1, 100)) for run in runs]
-    turns = [
-        [statistics.median(timeit.repeat(run, number=1, repeat=count)) for run, count in zip(runs, counts, strict=True)]
-        for _ in range(rounds)
-    ]
-    return 1000 * np.transpose(turns)
+        clock = timeit.Timer(partial(engine.run, buffers))
+        clock.timeit(2)  # the second run captures a graph
+        return lambda runs: [1000 * seconds for seconds in clock.repeat(runs, number=1)]
+
+    return _in_turns([timer(_engines[number], feed) for number, feed in zip(numbers, feeds, strict=True)], rounds)
 
 
 def output_sizes(number: int, feed: Feed) -> dict[str, int]:

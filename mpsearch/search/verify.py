@@ -1,8 +1,9 @@
 """The last word: the short list is timed again and checked on images that the search never saw."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -82,19 +83,14 @@ def verify(
         final = _Final(evaluator, stack, split, ["fp32", "fp16"] if fp16 else ["fp32"])
         plains = [candidate for precision, candidate in final.plains.items() if precision in eligible]
         first = [candidate for candidate in candidates if not candidate.reserve]
-        for entrants in [first, candidates] if len(first) < len(candidates) else [candidates]:
-            for candidate in final.ranked([*entrants, *plains], budget):
-                if entrants is first and candidate in plains:
-                    break  # a reserve may be faster than this
-                result = final.check(candidate)
-                if not result.losses or (budget and not result.accurate_enough(budget)):
-                    final.rejected[candidate.name] = result
-                elif outcome := final.crown(result):
-                    return outcome
-        if budget and (scored := [result for result in final.rejected.values() if result.losses and not result.error]):
-            nearest = min(scored, key=lambda result: max(budget.used(loss, margin=0) for loss in result.losses))
-            if outcome := final.crown(nearest):
+        if len(first) < len(candidates):  # a reserve may still beat a plain build, so none of those wins yet
+            ahead = takewhile(lambda candidate: candidate not in plains, final.ranked([*first, *plains], budget))
+            if outcome := final.first_to_pass(ahead, budget):
                 return outcome
+        if outcome := final.first_to_pass(final.ranked([*candidates, *plains], budget), budget):
+            return outcome
+        if budget and (outcome := final.nearest(budget)):
+            return outcome
     if failure := next((result.error for result in final.rejected.values() if result.error), None):
         raise BuildError(f"The plan failed on {evaluator.worker.info}: {failure}")
     raise InputError("No plan with these pins could be measured. Pin fewer layers, or raise search.trials.")
@@ -140,13 +136,28 @@ class _Final:
             return fast + [candidate for candidate in runners if candidate not in fast]
         return runners
 
-    def check(self, candidate: Candidate) -> Checked:
+    def first_to_pass(self, ranked: Iterable[Candidate], budget: Budget | None) -> Outcome | None:
+        for candidate in ranked:
+            result = self._check(candidate)
+            if not result.losses or (budget and not result.accurate_enough(budget)):
+                self.rejected[candidate.name] = result
+            elif outcome := self._crown(result):
+                return outcome
+        return None
+
+    def nearest(self, budget: Budget) -> Outcome | None:
+        """Of those that miss the budget."""
+        if not (scored := [result for result in self.rejected.values() if result.losses and not result.error]):
+            return None
+        return self._crown(min(scored, key=lambda result: max(budget.used(loss, margin=0) for loss in result.losses)))
+
+    def _check(self, candidate: Candidate) -> Checked:
         if (name := candidate.name) not in self._results:
             latency = Latency.of(self._times[name])
             self._results[name] = _score(self._evaluator, candidate, self._engines[name], latency, self._split)
         return self._results[name]
 
-    def crown(self, result: Checked) -> Outcome | None:
+    def _crown(self, result: Checked) -> Outcome | None:
         """Rejects it instead if it fails as it is examined."""
         evaluator, name = self._evaluator, result.candidate.name
         for other, engine in self._engines.items():  # a CPU builds the same again, should one be needed after all
@@ -157,7 +168,7 @@ class _Final:
         if result.error:
             self.rejected[name] = result
             return None
-        plain = {precision: self.check(candidate) for precision, candidate in self.plains.items()}
+        plain = {precision: self._check(candidate) for precision, candidate in self.plains.items()}
         return Outcome(
             result, plain, [*self.rejected.values()], evaluator.reference(range(len(evaluator.task.samples)))
         )
