@@ -7,7 +7,7 @@ in advance, histograms of different batches simply add, and every bin is within 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import rel_entr
+import scipy
 
 DROPPED_BITS = 17
 BINS = 2 ** (32 - DROPPED_BITS)
@@ -67,7 +67,9 @@ class Histogram:
             kept = density[: 128 * width]
             clipped = np.append(kept[:-1], density[len(kept) - 1 :].sum())
             coarse = np.repeat(kept.reshape(128, width).mean(1), width) + 1e-9
-            divergences[width] = rel_entr(clipped / max(clipped.sum(), 1e-30), coarse / coarse.sum()).sum()
+            divergences[width] = scipy.special.rel_entr(
+                clipped / max(clipped.sum(), 1e-30), coarse / coarse.sum()
+            ).sum()
         return top * min(divergences, key=divergences.__getitem__) / 16
 
     def noise(self, span: Range, within: Range = (-np.inf, np.inf)) -> float:

@@ -6,7 +6,7 @@ channels, which is measured, and one between taps, which is assumed. That keeps 
 """
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
+import scipy  # which loads its parts on first use, and the worker uses none
 
 NEIGHBOUR_CORRELATION = 0.7
 DAMPING = 0.02
@@ -58,8 +58,8 @@ def tap_correlation(kernel: tuple[int, ...]) -> np.ndarray:
 def _handing_on(covariance: np.ndarray) -> np.ndarray:
     """Row i holds the share of error i that each later weight takes."""
     damped = covariance + (DAMPING * np.trace(covariance) / len(covariance) + 1e-30) * np.eye(len(covariance))
-    upper = cholesky(damped[::-1, ::-1], lower=True)[::-1, ::-1]
-    inverse = solve_triangular(upper, np.eye(len(upper)))
+    upper = scipy.linalg.cholesky(damped[::-1, ::-1], lower=True)[::-1, ::-1]
+    inverse = scipy.linalg.solve_triangular(upper, np.eye(len(upper)))
     return (inverse / np.diag(inverse)[:, None]).astype(np.float32)
 
 

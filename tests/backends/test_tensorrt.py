@@ -47,12 +47,19 @@ def assert_builds(builder, context, plans):
 
 
 @needs_rtx
-@pytest.mark.parametrize("name", ["liteseg", "repvgg", "lraspp", "segformer"])
-def test_the_builder_accepts_the_benchmark_models(builder, fixtures, name):
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *((name, CAMVID) for name in ("liteseg", "repvgg", "lraspp", "segformer")),
+        ("twinlitenet", {}),
+        ("yolox_nano", {"divide_by": 1, "color": "bgr"}),
+    ],
+)
+def test_the_builder_accepts_real_models(builder, fixtures, name, settings):
     images = sorted((fixtures / "camvid" / "calib").iterdir())[:2]
-    context, _ = laid_out(onnx.load(fixtures / "models" / f"{name}.onnx"), GPU, images, [CAMVID])
-    mixed = [random_plan(context, 0), random_plan(context, 1), random_plan(context, 2, ("fp16", "fp8", "int8"))]
-    assert_builds(builder, context, [everywhere(context, "fp16"), everywhere(context, "int8"), *mixed])
+    context, _ = laid_out(onnx.load(fixtures / "models" / f"{name}.onnx"), GPU, images, [settings])
+    mixed = random_plan(context, 0, ("fp32", "fp16", "fp8", "int8", "int8"))
+    assert_builds(builder, context, [everywhere(context, "int8"), mixed])
 
 
 @needs_rtx

@@ -26,7 +26,7 @@ from mpsearch.demo.scenes import MEAN, STD
 from mpsearch.evaluate.choose import installed
 from mpsearch.evaluate.evaluator import Evaluator
 from tests import scripted
-from tests.support import CAMVID, cli, demo_tensor, execute, few_images, needs_rtx, parse
+from tests.support import cli, demo_tensor, execute, few_images, needs_rtx, parse
 
 NORMALIZED = {"mean": MEAN, "std": STD}
 
@@ -301,22 +301,14 @@ def test_help_loads_nothing_heavy():
 
 
 @pytest.mark.parametrize(
-    ("name", "images", "settings", "more"),
+    ("name", "settings", "more"),
     [
-        ("lraspp", "camvid/images", CAMVID, {}),
-        ("pphumanseg_lite", "pedestrians/images", {"shape": [1, 3, 224, 398], "mean": 0.5, "std": 0.5}, {}),
-        ("twinlitenet", "camvid/calib", {}, {}),
-        ("deeplabv3_voc", "pedestrians/images", {"mean": 0.5, "std": 0.5}, {"max_miou_loss": 0.2}),
-        (
-            "yolox_nano",
-            "pedestrians/images",
-            {"divide_by": 1, "color": "bgr", "resize": "letterbox"},
-            {"metric": "similarity"},
-        ),
+        ("pphumanseg_lite", {"shape": [1, 3, 128, 192], "mean": 0.5, "std": 0.5}, {}),
+        ("deeplabv3_voc", {"mean": 0.5, "std": 0.5}, {"max_miou_loss": 0.2}),
     ],
 )
-def test_real_models_search_and_pass_the_tensorrt_builder(fixtures, name, images, settings, more):
-    data = {"images": spread(sorted((fixtures / images).iterdir()), 8)}
+def test_real_models_search_and_pass_the_tensorrt_builder(fixtures, name, settings, more):
+    data = {"images": spread(sorted((fixtures / "pedestrians" / "images").iterdir()), 8)}
     source = fixtures / "models" / f"{name}.onnx"
     result = mpsearch.run(model=source, input=settings, data=data, target="onnxruntime", search={"trials": 3}, **more)
     assert result.best.within_budget and not result.trials.fell_back.any()

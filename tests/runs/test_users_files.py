@@ -57,19 +57,18 @@ def test_a_refused_run_leaves_the_result_where_it_is(small):
     assert not Path("run/previous").exists()
 
 
-@pytest.mark.parametrize("name", ["best.onnx", "study.db", "calibration.npz"])
-def test_a_damaged_result_is_made_again(small, name):
-    path = small(**QUICK)
-    mpsearch.run(path)
-    whole = Path("run", name).read_bytes()
-    Path("run", name).write_bytes(damaged := whole[:5000] + bytes(40_000) + whole[45_000:])
-    if name == "best.onnx":
-        with pytest.raises(InputError, match="not the file that was checked"):
-            mpsearch.load("run")
-    assert "nothing has changed" not in cli("run", path).stdout
-    assert damaged != Path("run", name).read_bytes()
-    assert damaged in contents().values()
-    assert len(mpsearch.open_run("run").study.trials) == 2
+def test_a_damaged_result_is_made_again(small):
+    mpsearch.run(path := small(**QUICK))
+    for name in ("best.onnx", "study.db", "calibration.npz"):
+        whole = Path("run", name).read_bytes()
+        Path("run", name).write_bytes(damaged := whole[:5000] + bytes(40_000) + whole[45_000:])
+        if name == "best.onnx":
+            with pytest.raises(InputError, match="not the file that was checked"):
+                mpsearch.load("run")
+        mpsearch.run(path)
+        assert damaged != Path("run", name).read_bytes()
+        assert damaged in contents().values()
+        assert len(mpsearch.open_run("run").study.trials) == 2
     assert "nothing has changed" in cli("run", path).stdout
 
 

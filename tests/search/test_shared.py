@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 import uuid
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def test_two_workers_share_a_study_and_outlive_each_other(small):
         assert any("Trial" in line for line in iter(victim.stdout.readline, ""))
         while sum("purpose" in t.user_attrs for t in study.get_trials(states=[TrialState.RUNNING])) < 2:
             assert survivor.poll() is None
+            time.sleep(0.02)
         victim.kill()
         said = survivor.stdout.read()
     assert survivor.returncode == 0, said

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from mpsearch.config.experiment import INSIST, Input
 from mpsearch.data import images, iou
@@ -162,7 +162,7 @@ def _better_numbering(metric: MeanIoU, number: int, indices: Sequence[int]) -> F
         occurrences += own.any(1)
         values.update(np.flatnonzero(np.bincount(saved)).tolist())
     overlap = confusion / np.maximum(confusion.sum(0) + confusion.sum(1)[:, None] - confusion, 1)
-    _, matched = linear_sum_assignment(overlap + 1e-3 * np.eye(classes), maximize=True)
+    _, matched = scipy.optimize.linear_sum_assignment(overlap + 1e-3 * np.eye(classes), maximize=True)
     before, after = np.diagonal(overlap), overlap[np.arange(classes), matched]
     # A class in one or two images may just be one that the model takes for another.
     common = occurrences >= min(MIN_MOVED_IMAGES, len(indices))
