@@ -1,6 +1,7 @@
 """Workers on one PostgreSQL study. MPSEARCH_TEST_POSTGRES holds the URL of a database that they may write to."""
 
 import os
+import signal
 import subprocess
 import time
 import uuid
@@ -30,6 +31,18 @@ def test_an_error_never_shows_the_password(small, url):
     assert "hunter2" not in done.stdout + done.stderr
 
 
+def signal_all(workers, number):
+    for worker in workers:
+        worker.send_signal(number)
+
+
+def both_are_in_a_trial(study, workers):
+    """Leaves them stopped, so that the answer stays true."""
+    signal_all(workers, signal.SIGSTOP)
+    time.sleep(0.2)  # for what they have sent to the database already
+    return sum("purpose" in t.user_attrs for t in study.get_trials(states=[TrialState.RUNNING])) == 2
+
+
 @pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
 def test_two_workers_share_a_study_and_outlive_each_other(small):
     shared = {"storage": URL, "study": uuid.uuid4().hex, "search": {"sampler": "tpe", "trials": 24}}
@@ -42,10 +55,12 @@ def test_two_workers_share_a_study_and_outlive_each_other(small):
     study = Study(server_url(URL), shared["study"]).optuna
     with victim, survivor:
         assert any("Trial" in line for line in iter(victim.stdout.readline, ""))
-        while sum("purpose" in t.user_attrs for t in study.get_trials(states=[TrialState.RUNNING])) < 2:
+        while not both_are_in_a_trial(study, workers):
             assert survivor.poll() is None
-            time.sleep(0.02)
+            signal_all(workers, signal.SIGCONT)
+            time.sleep(0.2)
         victim.kill()
+        survivor.send_signal(signal.SIGCONT)
         said = survivor.stdout.read()
     assert survivor.returncode == 0, said
 
