@@ -1,10 +1,9 @@
 """Workers on one PostgreSQL study. MPSEARCH_TEST_POSTGRES holds the URL of a database that they may write to."""
 
 import os
-import signal
 import subprocess
-import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -31,43 +30,36 @@ def test_an_error_never_shows_the_password(small, url):
     assert "hunter2" not in done.stdout + done.stderr
 
 
-def signal_all(workers, number):
-    for worker in workers:
-        worker.send_signal(number)
-
-
-def both_are_in_a_trial(study, workers):
-    """Leaves them stopped, so that the answer stays true."""
-    signal_all(workers, signal.SIGSTOP)
-    time.sleep(0.2)  # for what they have sent to the database already
-    return sum("purpose" in t.user_attrs for t in study.get_trials(states=[TrialState.RUNNING])) == 2
-
-
 @pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
 def test_two_workers_share_a_study_and_outlive_each_other(small):
-    shared = {"storage": URL, "study": uuid.uuid4().hex, "search": {"sampler": "tpe", "trials": 24}}
-    workers = []
-    for name in ("a", "b"):
+    shared = {"storage": URL, "study": uuid.uuid4().hex, "search": {"sampler": "tpe", "trials": 6}}
+    shared["max_miou_loss"] = 0.05  # so that a trial wins: a plain build would make a table of its own
+
+    @contextmanager
+    def worker(name, prelude, until):
         Path(name).mkdir()
-        command = [*MPSEARCH, "run", small(f"{name}.yaml", output=f"{name}/run", **shared)]
-        workers.append(subprocess.Popen(command, cwd=name, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
-    victim, survivor = workers
-    study = Study(server_url(URL), shared["study"]).optuna
-    with victim, survivor:
-        assert any("Trial" in line for line in iter(victim.stdout.readline, ""))
-        while not both_are_in_a_trial(study, workers):
-            assert survivor.poll() is None
-            signal_all(workers, signal.SIGCONT)
-            time.sleep(0.2)
+        *python, code = MPSEARCH
+        command = [*python, code.replace("main()", f"{prelude}main()"), "run"]
+        command.append(small(f"{name}.yaml", output=f"{name}/run", **shared))
+        with subprocess.Popen(command, cwd=name, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as child:
+            try:
+                assert any(until in line for line in iter(child.stdout.readline, ""))
+                yield child
+            finally:
+                child.kill()
+
+    stick = "import signal; from mpsearch.evaluate.evaluator import Evaluator; "
+    stick += "Evaluator.measure = lambda *_: (print('stuck', flush=True), signal.pause()); "
+    with worker("a", stick, "stuck") as victim, worker("b", "", "Trial") as survivor:
         victim.kill()
-        survivor.send_signal(signal.SIGCONT)
         said = survivor.stdout.read()
+        survivor.wait()
     assert survivor.returncode == 0, said
 
     trials = mpsearch.open_run("b/run").study.trials
     (dead,) = [trial for trial in trials if trial.state == TrialState.FAIL]
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-    assert len(complete) == 24
+    assert len(complete) == 6
     assert dead.params in [trial.params for trial in complete]
     assert len(list(Path().glob("*/calib/table-*"))) == 1
     password = sqlalchemy.make_url(URL).password
