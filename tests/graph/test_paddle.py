@@ -37,7 +37,7 @@ def test_an_export_converts_and_runs(fixtures):
         input=settings,
         data={"images": pages},
         target="onnxruntime",
-        precisions=["fp32"],
+        search={"trials": 3},
     )
     assert result.best.within_budget
     assert mpsearch.load(result.folder)(np.zeros((1, 3, 128, 256), "f")).shape == (1, 1, 128, 256)

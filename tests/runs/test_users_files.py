@@ -65,11 +65,11 @@ def test_a_damaged_result_is_made_again(small):
         if name == "best.onnx":
             with pytest.raises(InputError, match="not the file that was checked"):
                 mpsearch.load("run")
-        mpsearch.run(path)
+        assert "nothing has changed" not in cli("run", path).stdout
         assert damaged != Path("run", name).read_bytes()
         assert damaged in contents().values()
         assert len(mpsearch.open_run("run").study.trials) == 2
-    assert "nothing has changed" in cli("run", path).stdout
+        assert "nothing has changed" in cli("run", path).stdout
 
 
 def test_another_seed_holds_out_other_images(small):
