@@ -56,6 +56,17 @@ def cli(*arguments, **options):
     return subprocess.run([*MPSEARCH, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
 
 
+def start(path, prelude="", **options):
+    """A run in the background. `prelude` is Python that its process runs first."""
+    *python, code = MPSEARCH
+    command = [*python, code.removesuffix("main()") + prelude + "main()", "run", path]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def wait_for(process, words):
+    assert any(words in line for line in iter(process.stdout.readline, ""))
+
+
 def parse(signature, body, opset=17, seed=0, **weights):
     """A model from ONNX text. A weight given as a shape is filled with random numbers."""
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> test {signature} {{ {body} }}')

@@ -5,7 +5,6 @@ import random
 import resource
 import signal
 import sqlite3
-import subprocess
 import time
 from contextlib import closing
 from pathlib import Path
@@ -16,17 +15,9 @@ import pytest
 import mpsearch
 from mpsearch import InputError
 from mpsearch.runs.folder import claim
-from tests.support import MPSEARCH, cli
+from tests.support import cli, start, wait_for
 
 LONG = {"sampler": "tpe", "trials": 14}
-
-
-def start(path):
-    return subprocess.Popen([*MPSEARCH, "run", path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
-def wait_for(process, words):
-    assert any(words in line for line in iter(process.stdout.readline, ""))
 
 
 def finished_trials(path="run/study.db"):

@@ -16,7 +16,7 @@ from mpsearch.evaluate.evaluator import Evaluator
 from mpsearch.evaluate.worker import DeviceWorker
 from mpsearch.runs import steps
 from mpsearch.search.study import Study, server_url
-from tests.support import MPSEARCH, cli
+from tests.support import MPSEARCH, cli, start, wait_for
 
 URL = os.environ.get("MPSEARCH_TEST_POSTGRES")
 
@@ -38,12 +38,9 @@ def test_two_workers_share_a_study_and_outlive_each_other(small):
     @contextmanager
     def worker(name, prelude, until):
         Path(name).mkdir()
-        *python, code = MPSEARCH
-        command = [*python, code.replace("main()", f"{prelude}main()"), "run"]
-        command.append(small(f"{name}.yaml", output=f"{name}/run", **shared))
-        with subprocess.Popen(command, cwd=name, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as child:
+        with start(small(f"{name}.yaml", output=f"{name}/run", **shared), prelude, cwd=name) as child:
             try:
-                assert any(until in line for line in iter(child.stdout.readline, ""))
+                wait_for(child, until)
                 yield child
             finally:
                 child.kill()
