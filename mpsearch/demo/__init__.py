@@ -33,9 +33,11 @@ def write_demo(results: Path) -> Path:
         "model.onnx": (resources.files(__name__) / "model.onnx").read_bytes(),
     }
     for seed in range(IMAGES):
-        for kind, pixels in zip(("images", "masks"), scene(seed), strict=True):
-            Image.fromarray(pixels).save(buffer := io.BytesIO(), "png", compress_level=1)
-            files[f"{kind}/{seed:03}.png"] = buffer.getvalue()
+        names = [f"{kind}/{seed:03}.png" for kind in ("images", "masks")]
+        if not all((folder / name).exists() for name in names):
+            for name, pixels in zip(names, scene(seed), strict=True):
+                Image.fromarray(pixels).save(buffer := io.BytesIO(), "png", compress_level=1)
+                files[name] = buffer.getvalue()
     for name, content in files.items():
         if not (folder / name).exists():
             write_whole(folder / name, content)

@@ -5,12 +5,11 @@ So can a LayerNormalization's, before MatMul layers. The function is unchanged, 
 An activation such as GELU has no weights to take a gain, so a Mul follows it where an 8-bit MatMul layer reads it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
@@ -90,6 +89,12 @@ def choose_token_gains(peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
     }
 
 
+def _components(links: Sequence[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
+    """A label for each of `count` channels, which is the same for those that are linked."""
+    left, right = np.concatenate([np.zeros((2, 1), int), *map(np.array, links)], axis=1)
+    return connected_components(coo_matrix((np.ones(len(left)), (left, right)), (count, count)), directed=False)[1]
+
+
 def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """`peaks` holds the largest magnitude in each channel of each feature map."""
     starts = np.cumsum([1, *map(len, peaks.values())])  # channel 0 stands for "cannot change"
@@ -98,7 +103,7 @@ def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str,
     }
     fixed = [t.name for t in network.graph.inputs] + list(network.view.exposed)
     fixed += [name for name, peak in peaks.items() if not peak.max() < FP16_MAX / 2]
-    links, families = [], DisjointSet(ids)
+    links, relatives = [], []
     for node in network.graph.nodes:
         if _is_convolution(node):
             continue
@@ -110,13 +115,12 @@ def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str,
         sources = [ids[tensor.name] for tensor in carriers]
         for source in [np.concatenate(sources)] if node.op == "Concat" and sources else sources:
             links.append((source, ids[node.outputs[0].name]))
-        for tensor in carriers:
-            families.merge(tensor.name, node.outputs[0].name)
+        relatives += [(source[:1], ids[node.outputs[0].name][:1]) for source in sources]
     for node in filter(_is_convolution, network.graph.nodes):  # both ends must be able to take a gain
         fixed += [] if node.outputs[0].name in ids else [node.inputs[0].name]
     links += [(ids[name], np.zeros_like(ids[name])) for name in fixed if name in ids]
-    left, right = np.concatenate([np.zeros((2, 1), int), *map(np.array, links)], axis=1)
-    _, group = connected_components(coo_matrix((np.ones(len(left)), (left, right)), (starts[-1],) * 2), directed=False)
+    group, family = _components(links, starts[-1]), _components(relatives, starts[-1])
+    families = {name: family[channels[0]] for name, channels in ids.items()}
 
     # What a ReLU is about to cut away does not count.
     counted = [
@@ -124,7 +128,7 @@ def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str,
         for name, tensor in network.graph.tensors().items()
         if name in ids and not network.view.only_reader(tensor, "Relu")
     ]
-    tops = dict.fromkeys(map(families.__getitem__, ids), 1e-30)
+    tops = dict.fromkeys(families.values(), 1e-30)
     for name in counted:
         tops[families[name]] = max(tops[families[name]], float(peaks[name].max()))
     fill = np.zeros(group.max() + 1)
