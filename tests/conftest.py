@@ -3,13 +3,15 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import onnx
 import pytest
 import yaml
 from hypothesis import settings
 
 import mpsearch
 from mpsearch.demo import write_demo
-from tests import scripted
+from tests import forked, scripted
+from tests.support import parse
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -19,7 +21,12 @@ FIXTURES = Path(os.environ["MPSEARCH_FIXTURES"]).resolve() if os.environ.get("MP
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_device_locks(tmp_path_factory):
+def fork_server():
+    forked.start_server()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_device_locks(tmp_path_factory, fork_server):
     """The locks live in the temporary folder. No test depends on an exact timing, so workers need not take turns."""
     tmp_path_factory.getbasetemp()
     with tempfile.TemporaryDirectory() as folder:
@@ -68,3 +75,14 @@ def small(demo, tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def tiny(small):
+    """As `small`, with a model of three untrained layers, for tests of what happens around a search."""
+    body = "a = Conv<strides=[2,2]>(image, u) b = Relu(a) c = Conv(b, v) d = Relu(c) logits = Conv(d, w)"
+    model = parse("(float[1,3,128,160] image) => (float logits)", body, u=(8, 3, 2, 2), v=(8, 8, 1, 1), w=(5, 8, 1, 1))
+    for node, name in zip(model.graph.node[::2], ("stem", "middle", "head"), strict=True):
+        node.name = f"/{name}/Conv"
+    onnx.save(model, "model.onnx")
+    return small

@@ -28,6 +28,7 @@ from mpsearch.quantize.capabilities import Capabilities, QuantizerConfig, Scheme
 from mpsearch.quantize.context import QuantizationContext
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.scales import Scales
+from tests import forked
 
 ROOT = Path(__file__).parent.parent
 MPSEARCH = [sys.executable, "-c", f"import sys; sys.path[0] = {str(ROOT)!r}; from tests.scripted import main; main()"]
@@ -53,7 +54,8 @@ needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), rea
 
 
 def cli(*arguments, **options):
-    return subprocess.run([*MPSEARCH, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
+    command = [*MPSEARCH, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", **options) if options else forked.run(command)
 
 
 def start(path, prelude="", **options):

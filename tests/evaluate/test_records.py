@@ -58,8 +58,8 @@ def test_what_was_measured_is_kept_until_it_is_damaged_or_the_question_changes(s
     assert sum(scored) == 2 * 18
 
 
-def test_a_new_plan_is_scored_against_the_kept_reference_as_against_a_fresh_one(small, scored):
-    result = mpsearch.run(small(), progress=False)
+def test_a_new_plan_is_scored_against_the_kept_reference_as_against_a_fresh_one(tiny, scored):
+    result = mpsearch.run(tiny(), progress=False)
     scored.clear()
     kept = result.evaluate({"*": "int8", "/head/*": "fp32"})
     images = sum(scored)

@@ -54,13 +54,13 @@ def test_the_report_draws_offline_and_stays_usable_at_1000_layers(finished, page
     assert not page.problems
 
 
-def test_names_stay_text(small, page):
+def test_names_stay_text(tiny, page):
     model = onnx.load("model.onnx")
     model.graph.node[0].name = HOSTILE
     onnx.save(model, "model.onnx")
     for path in Path("images").iterdir():
         path.rename(path.with_stem(f"<b>{path.stem}"))
-    result = mpsearch.run(small())
+    result = mpsearch.run(tiny())
     page.goto(Path("run/report.html").resolve().as_uri())
     assert HOSTILE in page.inner_text("#layers") and "<b>0" in page.inner_text("body")
     assert page.title() == "mpsearch: model" and not page.problems

@@ -74,8 +74,8 @@ def test_ctrl_c_exports_the_best_so_far(small):
 
 
 @pytest.mark.parametrize("limit", [40_000, 300_000, 2_000_000])
-def test_a_full_disk_gives_one_message_and_then_resumes(small, limit):
-    path = small(search={"trials": 2})
+def test_a_full_disk_gives_one_message_and_then_resumes(tiny, limit):
+    path = tiny(search={"trials": 2})
     done = cli("run", path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     kept = finished_trials()
@@ -110,18 +110,18 @@ def test_more_trials_or_another_budget_reuse_measurements_and_other_changes_set_
     assert "nothing has changed" in cli("run", "run/experiment.yaml").stdout
 
 
-def test_a_folder_is_taken_only_if_it_is_ours_and_free(small):
+def test_a_folder_is_taken_only_if_it_is_ours_and_free(tiny):
     Path("run").mkdir()
     Path("run/best.onnx").write_text("mine")
     with pytest.raises(InputError, match="not from mpsearch"):
-        mpsearch.run(small())
+        mpsearch.run(tiny())
     assert [path.read_text() for path in Path("run").iterdir()] == ["mine"]
     with claim(Path("other")):
-        done = cli("run", small(output="other"))
+        done = cli("run", tiny(output="other"))
     assert done.returncode == 2 and "Another mpsearch" in done.stderr
 
 
-def test_a_newer_study_is_refused_by_name(small):
-    mpsearch.run(small(search={"trials": 1})).study.set_user_attr("format_version", 9)
+def test_a_newer_study_is_refused_by_name(tiny):
+    mpsearch.run(tiny(search={"trials": 1})).study.set_user_attr("format_version", 9)
     with pytest.raises(InputError, match="format version 9"):
-        mpsearch.run(small())
+        mpsearch.run(tiny())

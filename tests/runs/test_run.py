@@ -102,13 +102,13 @@ def test_one_line_registers_a_runtime(small, monkeypatch):
     assert mpsearch.load("again")(demo_tensor("images/000.png")).shape == (1, 5, 128, 160)
 
 
-def test_the_log_has_what_verbose_shows_and_a_refusal_leaves_it_alone(small):
-    done = cli("run", small(search={"trials": 1}), "--verbose")
+def test_the_log_has_what_verbose_shows_and_a_refusal_leaves_it_alone(tiny):
+    done = cli("run", tiny(search={"trials": 1}), "--verbose")
     log = Path("run/run.log").read_text()
     assert "int8 conv, FP32 scales: works" in done.stderr and "Trial 0" not in done.stderr
     assert "int8 conv, FP32 scales: works" in log and "Trial 0" in log
     with pytest.raises(InputError):
-        mpsearch.run(small(pin={"nothing": "fp32"}))
+        mpsearch.run(tiny(pin={"nothing": "fp32"}))
     assert Path("run/run.log").read_text() == log
 
 
@@ -152,8 +152,8 @@ def test_a_crash_costs_one_trial(small, monkeypatch):
         ),
     ],
 )
-def test_wrong_input_gives_status_2_and_one_line(small, changes, message):
-    done = cli("run", small(**changes))
+def test_wrong_input_gives_status_2_and_one_line(tiny, changes, message):
+    done = cli("run", tiny(**changes))
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert message in done.stderr
 

@@ -21,20 +21,20 @@ def contents(folder="run"):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
-def test_a_rerun_keeps_what_the_user_added_or_changed(small):
-    mpsearch.run(small(**QUICK))
+def test_a_rerun_keeps_what_the_user_added_or_changed(tiny):
+    mpsearch.run(tiny(**QUICK))
     own = {name: name.encode() for name in ("best.engine", "trtexec.sh", "calibration.cache", "trials.csv")}
     for name, content in own.items():
         Path("run", name).write_bytes(content)
-    mpsearch.run(small(**QUICK | {"max_miou_loss": 0.3}))
+    mpsearch.run(tiny(**QUICK | {"max_miou_loss": 0.3}))
     (kept,) = Path("run").glob("*.edited-*")
     assert kept.read_bytes() == own.pop("trials.csv")
-    mpsearch.run(small(**QUICK, calibration={"method": "minmax"}))
+    mpsearch.run(tiny(**QUICK, calibration={"method": "minmax"}))
     assert own.items() <= contents().items()
 
 
-def test_an_input_is_never_written_over(small):
-    mpsearch.build(mpsearch.run(small(**QUICK)).folder / "plan.yaml", "built")
+def test_an_input_is_never_written_over(tiny):
+    mpsearch.build(mpsearch.run(tiny(**QUICK)).folder / "plan.yaml", "built")
     Path("built/experiment.yaml").write_text("model: best.onnx\ndata: {images: ../images}\noutput: .")
     before = contents("built")
     with pytest.raises(InputError, match=r"best\.onnx is an input"):
@@ -48,17 +48,17 @@ def test_an_input_is_never_written_over(small):
     assert mpsearch.build("run/plan.yaml", "again").summary["budget"]["loss"] == 0.25
 
 
-def test_a_refused_run_leaves_the_result_where_it_is(small):
-    mpsearch.run(small(**QUICK))
+def test_a_refused_run_leaves_the_result_where_it_is(tiny):
+    mpsearch.run(tiny(**QUICK))
     before = contents()
     with pytest.raises(InputError, match="cannot be fp16"):
-        mpsearch.run(small(**QUICK, pin={"/head/*": "fp16"}))
+        mpsearch.run(tiny(**QUICK, pin={"/head/*": "fp16"}))
     assert contents() == before
     assert not Path("run/previous").exists()
 
 
-def test_a_damaged_result_is_made_again(small):
-    mpsearch.run(path := small(**QUICK))
+def test_a_damaged_result_is_made_again(tiny):
+    mpsearch.run(path := tiny(**QUICK))
     for name in ("best.onnx", "study.db", "calibration.npz"):
         whole = Path("run", name).read_bytes()
         Path("run", name).write_bytes(damaged := whole[:5000] + bytes(40_000) + whole[45_000:])
@@ -72,13 +72,13 @@ def test_a_damaged_result_is_made_again(small):
         assert "nothing has changed" in cli("run", path).stdout
 
 
-def test_another_seed_holds_out_other_images(small):
-    first = mpsearch.run(small(**QUICK)).summary["held_out_images"]
-    assert mpsearch.run(small(**QUICK), search={"seed": 1}).summary["held_out_images"] != first
+def test_another_seed_holds_out_other_images(tiny):
+    first = mpsearch.run(tiny(**QUICK)).summary["held_out_images"]
+    assert mpsearch.run(tiny(**QUICK), search={"seed": 1}).summary["held_out_images"] != first
 
 
-def test_a_result_over_the_budget_is_written_and_exits_3(small):
-    path = small(max_miou_loss=1e-6, pin={"*": "int8"})
+def test_a_result_over_the_budget_is_written_and_exits_3(tiny):
+    path = tiny(max_miou_loss=1e-6, pin={"*": "int8"})
     for command in (["run", path], ["run", path], ["build", "run/plan.yaml"]):
         done = cli(*command)
         assert (done.returncode, "OVER the budget" in done.stdout) == (3, True)
@@ -93,7 +93,7 @@ def test_a_build_without_masks_keeps_the_budget_and_says_what_it_measures(small)
 
 
 @pytest.mark.parametrize("victim", ["a trial of", "trial "], ids=["search", "final check"])
-def test_a_killed_worker_costs_no_plan(small, monkeypatch, victim):
+def test_a_killed_worker_costs_no_plan(tiny, monkeypatch, victim):
     records, killed = Evaluator.records, []
 
     def kill_once(evaluator, engine, *arguments, **options):
@@ -104,25 +104,25 @@ def test_a_killed_worker_costs_no_plan(small, monkeypatch, victim):
         return records(evaluator, engine, *arguments, **options)
 
     monkeypatch.setattr(Evaluator, "records", kill_once)
-    result = mpsearch.run(small(**QUICK, pin={"/stem/*": "int8"}))
+    result = mpsearch.run(tiny(**QUICK, pin={"/stem/*": "int8"}))
     assert killed and result.best.within_budget
     assert not any(row["error"] for row in (*result.summary["trials"], *result.summary["rejected"]))
 
 
 @pytest.mark.parametrize("output", ["a{b}?c=d#e%41", os.fsdecode(b"caf\xe9")])
-def test_any_name_will_do_for_the_output_and_the_images(small, output):
+def test_any_name_will_do_for_the_output_and_the_images(tiny, output):
     os.rename("images/000.png", b"images/caf\xe9.png")
     os.rename("model.onnx", b"mod\xe8le.onnx")
-    path = small(**QUICK, model=os.fsdecode(b"mod\xe8le.onnx"), output=output, data={"images": "images"})
+    path = tiny(**QUICK, model=os.fsdecode(b"mod\xe8le.onnx"), output=output, data={"images": "images"})
     assert (done := cli("run", path)).returncode == 0, done.stderr
     assert len(mpsearch.open_run(output).study.trials) == 2
     assert mpsearch.build(Path(output, "plan.yaml"), "built").best.within_budget
 
 
-def test_nothing_is_imported_from_the_working_folder(small):
+def test_nothing_is_imported_from_the_working_folder(tiny):
     for name in ("random", "queue", "numpy"):
         Path(f"{name}.py").write_text("open('executed', 'w')")
-    subprocess.run([sys.executable, "-m", "mpsearch", "run", small(**QUICK)], check=True)
+    subprocess.run([sys.executable, "-m", "mpsearch", "run", tiny(**QUICK)], check=True)
     assert not Path("executed").exists()
 
 
@@ -133,8 +133,8 @@ def test_a_looping_link_on_the_command_line_is_named(finished):
         assert (done.returncode, done.stderr.count("\n"), "loop" in done.stderr) == (2, 1, True)
 
 
-def test_excluded_int8_is_not_blamed_on_the_target(small):
-    (finding,) = mpsearch.run(small(precisions=["fp32"])).summary["findings"]
+def test_excluded_int8_is_not_blamed_on_the_target(tiny):
+    (finding,) = mpsearch.run(tiny(precisions=["fp32"])).summary["findings"]
     assert finding == "INT8 was not tried: INT8 is not in `precisions`."
 
 

@@ -24,21 +24,21 @@ URL = os.environ.get("MPSEARCH_TEST_POSTGRES")
 @pytest.mark.parametrize(
     "url", ["postgresql://me:hunter2@127.0.0.1:1/db", "postgresql://me:a@hunter2@127.0.0.1/db", "me:hunter2"]
 )
-def test_an_error_never_shows_the_password(small, url):
-    done = cli("run", small(storage=url))
+def test_an_error_never_shows_the_password(tiny, url):
+    done = cli("run", tiny(storage=url))
     assert done.returncode == 2
     assert "hunter2" not in done.stdout + done.stderr
 
 
 @pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
-def test_two_workers_share_a_study_and_outlive_each_other(small):
+def test_two_workers_share_a_study_and_outlive_each_other(tiny):
     shared = {"storage": URL, "study": uuid.uuid4().hex, "search": {"sampler": "tpe", "trials": 6}}
     shared["max_miou_loss"] = 0.05  # so that a trial wins: a plain build would make a table of its own
 
     @contextmanager
     def worker(name, prelude, until):
         Path(name).mkdir()
-        with start(small(f"{name}.yaml", output=f"{name}/run", **shared), prelude, cwd=name) as child:
+        with start(tiny(f"{name}.yaml", output=f"{name}/run", **shared), prelude, cwd=name) as child:
             try:
                 wait_for(child, until)
                 yield child
@@ -64,7 +64,7 @@ def test_two_workers_share_a_study_and_outlive_each_other(small):
     assert not any(password.encode() in path.read_bytes() for path in Path("b").rglob("*") if path.is_file())
 
     Path("images/000.png").unlink()
-    refused = cli("run", small(**shared))
+    refused = cli("run", tiny(**shared))
     assert refused.returncode == 2 and "other data" in refused.stderr
 
 
@@ -92,7 +92,7 @@ def test_local_workers_share_the_trials(small, monkeypatch):
 
 
 @pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
-def test_a_worker_outlives_being_given_up_and_a_trial_without_a_heartbeat(small, monkeypatch):
+def test_a_worker_outlives_being_given_up_and_a_trial_without_a_heartbeat(tiny, monkeypatch):
     model = onnx.load("model.onnx")
     next(node for node in model.graph.node if node.op_type == "Conv").name = long = "layer/" * 100
     onnx.save(model, "model.onnx")
@@ -108,6 +108,6 @@ def test_a_worker_outlives_being_given_up_and_a_trial_without_a_heartbeat(small,
 
     monkeypatch.setattr(Evaluator, "measure", given_up)
     monkeypatch.setattr("mpsearch.search.study.GRACE_SECONDS", 5)
-    result = mpsearch.run(small(storage=URL, study=name, search={"trials": 2}))
+    result = mpsearch.run(tiny(storage=URL, study=name, search={"trials": 2}))
     assert [trial.state for trial in result.study.trials] == [TrialState.FAIL] * 2 + [TrialState.COMPLETE] * 2
     assert all(long in point.plan for point in result.front)
