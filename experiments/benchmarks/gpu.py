@@ -29,14 +29,15 @@ from mpsearch.evaluate import jobs
 from mpsearch.evaluate.budget import Budget
 from mpsearch.evaluate.choose import open_worker
 from mpsearch.evaluate.evaluator import Evaluator
-from mpsearch.evaluate.gated import GatedScorer
 from mpsearch.evaluate.probe import find_capabilities
 from mpsearch.evaluate.worker import EngineHandle
+from mpsearch.graph.editor import export
 from mpsearch.graph.rewrite import rewrite
 from mpsearch.quantize.calibrate import calibrate
 from mpsearch.quantize.context import QuantizationContext
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.scales import Scales
+from mpsearch.quantize.simulate import add_rounding
 from mpsearch.search.predict import CostGraph, LatencyModel
 from mpsearch.search.space import make_space
 
@@ -110,8 +111,16 @@ def side_by_side(name: str, *, with_peer: bool, with_layer_api: bool) -> dict[st
     return {"runtime": str(evaluator.worker.info), "engines": rows}
 
 
+def simulated_loss(evaluator: Evaluator, context: QuantizationContext, plan: Plan, images: range) -> float:
+    """With the gated graph's rounding, on the CPU."""
+    add_rounding(editor := context.network.edit(), context, list(context.place(plan).points))
+    spec = BuildSpec(export(editor.tidy()).SerializeToString(), {}, profiled=False, on_cpu=True)
+    with evaluator.worker.build(spec) as engine:
+        return evaluator.loss(images, engine.do(jobs.measure, evaluator.task.metric, list(images), False)).value
+
+
 def predictions(name: str) -> dict[str, Any]:
-    """Mixed plans: what the latency model and the gated graph say of each before it is built, and what it then does."""
+    """Mixed plans: what the latency model and simulated rounding say of each, and what it does once built."""
     with evaluating(name) as evaluator:
         task, images = evaluator.task, range(len(evaluator.task.samples))
         network, settings = rewrite(task.prepared, (), task.feed, task.dataset.fp32), task.experiment.calibration
@@ -120,7 +129,6 @@ def predictions(name: str) -> dict[str, Any]:
         context = QuantizationContext(scales, find_capabilities(evaluator.worker, network, ["int8"]))
         context = context.with_options(json.loads(Path("run/summary.json").read_text())["options"])
         cost_graph = CostGraph(context, make_space(context, ["int8", "fp16"], {}), {})
-        scorer = GatedScorer(evaluator, context, task.metric.in_graph(), images)
         layers, baseline_ms, rows, known = list(network.layers), evaluator.baseline_ms(), [], []
         count = len(layers)
         mixes: dict[str, list[str]] = {
@@ -133,9 +141,10 @@ def predictions(name: str) -> dict[str, Any]:
         }
         for label, chosen in mixes.items():
             kinds: dict[str, Precision] = {layer: "int8" if layer in chosen else "fp16" for layer in layers}
-            plan, row, start = Plan(kinds), {"plan": label}, time.perf_counter()
+            plan = Plan(kinds)
+            row: dict[str, Any] = {"plan": label}
             if chosen:
-                row |= {"gated_loss": scorer.loss(plan).value, "gated_seconds": time.perf_counter() - start}
+                row["simulated_loss"] = simulated_loss(evaluator, context, plan, images)
             if len(known) >= 2:
                 model = LatencyModel(cost_graph, known)
                 row["predicted_ms"] = known[0][1].latency.ms + model.predict(plan) - model.predict(known[0][0])

@@ -1,7 +1,4 @@
-"""Scores INT8 plans without building them, on one engine with a switch at every rounding.
-
-Where builds are slow, that engine's would cost more than all that it saves, so it runs on the CPU.
-"""
+"""Scores INT8 plans without building them, on one engine with a switch at every rounding."""
 
 import logging
 from collections.abc import Sequence
@@ -36,7 +33,7 @@ class GatedScorer:
         self._context, self._in_graph, self._points = context, in_graph, context.int8_points()
         self._engine: EngineHandle | None = None
         self._failure: BuildError | None = None
-        self._proven, self.on_cpu = False, evaluator.worker.backend.slow_builds
+        self._proven = False
 
     def _score(self, gates: list[np.ndarray], images: int) -> list[Loss]:
         if self._failure:
@@ -44,7 +41,7 @@ class GatedScorer:
         if self._engine is None:
             self._in_graph.add_to(editor := gated(self._context, self._points))
             spec = self._worker.backend.as_it_is(export(editor.tidy()), self._context.network.inputs)
-            self._engine = self._worker.build(replace(spec, profiled=False, on_cpu=self.on_cpu), "the gated graph")
+            self._engine = self._worker.build(replace(spec, profiled=False), "the gated graph")
         indices, metric = self._indices[:images], self._metric
         rows = np.array(gates if self._proven else [*gates, gate_vector(self._points, ())])
         try:

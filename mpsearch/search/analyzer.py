@@ -33,7 +33,8 @@ class SensitivityAnalyzer:
         self._lock = threading.Lock()
         self.measured: CostGraph | None = None
         self.slow_builds = evaluator.worker.backend.slow_builds
-        in_graph = self._metric.in_graph() if evaluator.worker.provider.on_gpu else None
+        # A slow build of the gated graph costs more than all that it saves, and so does running it on the CPU.
+        in_graph = self._metric.in_graph() if evaluator.worker.provider.on_gpu and not self.slow_builds else None
         self.gated = GatedScorer(evaluator, context, in_graph, images) if in_graph else None
 
     def cost_graph(self) -> CostGraph:
@@ -48,7 +49,7 @@ class SensitivityAnalyzer:
 
     def _probe(self, groups: Sequence[Sequence[QuantizationPoint]]) -> Sequence[float]:
         self._say("Measuring each layer's sensitivity")
-        if self.gated and not self.gated.on_cpu:
+        if self.gated:
             with suppress(BuildError):
                 return self.gated.probe(groups)
         with device_lock("cpu"):

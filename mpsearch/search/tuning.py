@@ -27,6 +27,7 @@ from mpsearch.search.space import Space, uniform_plans
 logger = logging.getLogger(__name__)
 ROUNDS = 5
 OPTION_GAIN = 0.01  # less than this is noise, and the default stays
+CLEARLY_SLOWER = 1.1  # more than the options for 8-bit layers are expected to make up
 CLEARLY_QUIETER = 1.25  # a ratio of losses that a few images can show
 
 
@@ -99,6 +100,14 @@ class _Tuner:
                 times[unit] += (kernel.ms or 0) / len(owners)
         return times
 
+    def loses_to_plain_fp16(self) -> bool:
+        """So does a plan that cannot be built."""
+        evaluator = self._evaluator
+        with suppress(BuildError), evaluator.build(*evaluator.plain("fp16"), "plain FP16") as plain:
+            own, free = evaluator.worker.time([self.current, plain], evaluator.task.feed, 2)
+            return bool(np.min(own / free) > CLEARLY_SLOWER)
+        return True
+
     def promising(self, group: list[str], parts: Mapping[str, set[str]]) -> list[str]:
         with self._turned(group)[1] as challenger:
             old, new = self._times(self.current), self._times(challenger)
@@ -152,11 +161,14 @@ def tune_options(
 ) -> list[str]:
     """They are timed on the plan that is likely to be fastest."""
     say("Timing the ways to write layers without weights")
-    plan = next(iter(uniform_plans(space).values()))
-    backend = evaluator.worker.backend
+    plans, backend = uniform_plans(space), evaluator.worker.backend
+    tuner = _Tuner(evaluator, context, plan := next(iter(plans.values())))
+    # Slow builds are kept, so the final check gets this plain one for nothing.
+    if backend.slow_builds and plan.has_eight_bits and "fp16" in plans and tuner.loses_to_plain_fp16():
+        evaluator.worker.unload(tuner.current.number)
+        tuner = _Tuner(evaluator, context, plan := plans["fp16"])
     parts = regions(backend, context, plan) if backend.slow_builds else None
     groups = [[option] for option in _relevant(backend, context)] if parts is None else grouped(parts)
-    tuner = _Tuner(evaluator, context, plan)
     for group in groups:
         try:
             challenges = [tuner.promising(group, parts) if parts and len(group) > 1 else group]

@@ -1,11 +1,20 @@
 """Options are chosen for what they are worth within the budget."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
+import onnx
 import pytest
 import yaml
 
 import mpsearch
-from tests.support import parse
+from mpsearch.errors import BuildError
+from mpsearch.evaluate.budget import Budget
+from mpsearch.evaluate.worker import EngineHandle
+from mpsearch.search.space import make_space
+from mpsearch.search.tuning import tune_options
+from tests.support import WEAK, laid_out, parse
 
 BLOCKS = 24
 
@@ -27,3 +36,36 @@ def test_a_residual_stream_stays_in_floats_when_that_lets_more_layers_be_int8(bu
     result = mpsearch.run(**settings, max_miou_loss=budget, target="onnxruntime", output="run", progress=False)
     assert ("int8 Add" in yaml.safe_load((result.folder / "plan.yaml").read_text())["options"]) == rounds_the_stream
     assert result.best.within_budget and result.best.plan.counts()["int8"] >= BLOCKS
+
+
+@pytest.mark.parametrize(("int8_ms", "tuned_in_int8"), [(0.7, True), (1.05, True), (1.3, False), (None, False)])
+def test_slow_builds_are_not_spent_on_int8_that_loses_to_plain_fp16(int8_ms, tuned_in_int8):
+    """Pooling by a window is faster in FP16 and slower in INT8. Without a time, INT8 does not build."""
+    body = "a = Conv(x, w) g = GlobalAveragePool(a) y = Conv(g, w)"
+    context, feed = laid_out(parse("(float[1,8,8,8] x) => (float y)", body, w=(8, 8, 1, 1)), WEAK)
+    backend, int8_builds = replace(WEAK.policy, slow_builds=True), set()
+
+    def latency(engine):
+        window = "AveragePool" in {node.op_type for node in onnx.load_from_string(engine.spec.model).graph.node}
+        if "int8" not in engine.spec.layer_settings.flags:
+            return 0.9 if window else 1
+        int8_builds.add(engine.spec.model)
+        if int8_ms is None:
+            raise BuildError("no implementation")
+        return int8_ms * (1.1 if window else 1)
+
+    worker = SimpleNamespace(
+        backend=backend,
+        build=lambda spec, label: EngineHandle(worker, 0, spec, label),
+        time=lambda engines, _, rounds: np.array([[latency(engine)] * rounds for engine in engines]),
+        unload=lambda _: None,
+    )
+    evaluator = SimpleNamespace(
+        worker=worker,
+        task=SimpleNamespace(feed=feed),
+        plain=lambda precision: backend.plain(context.network, precision),
+        build=lambda *plain: worker.build(backend.lower(*plain[:2]), plain[2]),
+    )
+    options = tune_options(evaluator, context, make_space(context, ["int8", "fp16"], {}), Budget(0.05), [], print)
+    assert ("global pool as window" not in options) == tuned_in_int8
+    assert (len(int8_builds) > 1) == tuned_in_int8
