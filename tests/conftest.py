@@ -10,6 +10,8 @@ from hypothesis import settings
 
 import mpsearch
 from mpsearch.demo import write_demo
+from mpsearch.runs import steps
+from mpsearch.search.tuning import tune_options
 from tests import forked, scripted
 from tests.support import parse
 
@@ -61,7 +63,19 @@ def finished(demo):
 
 
 @pytest.fixture
-def small(demo, tmp_path):
+def untuned(monkeypatch):
+    """Searches in this process keep the default options, since timing them builds the model once for each."""
+    monkeypatch.setattr(steps, "tune_options", lambda _, context, *__: sorted(context.capabilities.options))
+
+
+@pytest.fixture
+def tuned(untuned, monkeypatch):
+    """For a search of `small` that does time them."""
+    monkeypatch.setattr(steps, "tune_options", tune_options)
+
+
+@pytest.fixture
+def small(demo, tmp_path, untuned):
     """Writes an experiment on 18 of the demo's images into the working directory, with any keys replaced."""
     shutil.copy(demo.parent / "model.onnx", tmp_path)
     for kind in ("images", "masks"):

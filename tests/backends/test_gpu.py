@@ -25,6 +25,8 @@ from mpsearch.graph.prepare import relative_error
 from mpsearch.quantize.table import CalibrationTable
 from tests.support import CAMVID, GPU, ROOT, cli, demo_tensor, execute, laid_out, parse, spec_of
 
+pytestmark = pytest.mark.usefixtures("tuned")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def gpu():

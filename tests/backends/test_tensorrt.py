@@ -17,7 +17,7 @@ from mpsearch.backends.interface import BuildSpec, LayerSettings, RuntimeInfo
 from mpsearch.backends.tensorrt import engine_cache, inspector, provider
 from mpsearch.backends.tensorrt.builder import Build
 from mpsearch.backends.tensorrt.runtime import check_features
-from mpsearch.config.experiment import ShapeRange, Target
+from mpsearch.config.experiment import Calibration, ShapeRange, Target
 from mpsearch.config.plan import Plan
 from mpsearch.evaluate import choose, jobs
 from mpsearch.evaluate.attribution import attribute
@@ -25,6 +25,8 @@ from mpsearch.evaluate.worker import DeviceWorker
 from mpsearch.quantize import calibration_cache
 from tests.graphs import random_graph
 from tests.support import CAMVID, GPU, WEAK, everywhere, laid_out, needs_rtx, parse, random_plan, spec_of
+
+NEAREST = Calibration(correct_weights=False)  # the same graph with other numbers, in half the time
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def assert_builds(builder, context, plans):
 )
 def test_the_builder_accepts_real_models(builder, fixtures, name, settings):
     images = sorted((fixtures / "camvid" / "calib").iterdir())[:2]
-    context, _ = laid_out(onnx.load(fixtures / "models" / f"{name}.onnx"), GPU, images, [settings])
+    context, _ = laid_out(onnx.load(fixtures / "models" / f"{name}.onnx"), GPU, images, [settings], NEAREST)
     mixed = random_plan(context, 0, ("fp32", "fp16", "fp8", "int8", "int8"))
     assert_builds(builder, context, [everywhere(context, "int8"), mixed])
 
@@ -216,7 +218,7 @@ def test_real_dumps_of_tensorrt_8_account_for_every_layer(fixtures):
         ("repvgg, our Q/DQ with an FP16 first layer", "int8", "fp16"),
     ]:
         model = onnx.load(fixtures / "models" / f"{title.partition(',')[0]}.onnx")
-        context, _ = laid_out(model, WEAK, images, [CAMVID], held={node.name for node in model.graph.node})
+        context, _ = laid_out(model, WEAK, images, [CAMVID], NEAREST, held={node.name for node in model.graph.node})
         profile = attribute(inspector.read(dumps[title]["inspector"], dict(dumps[title]["profile"])), context, 1.0)
         layers = list(context.network.layers)
         assert profile.built == dict.fromkeys(layers, rest) | {layers[0]: first}

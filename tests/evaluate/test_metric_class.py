@@ -119,12 +119,12 @@ def test_the_depth_example_searches_resumes_and_builds():
     assert mpsearch.build("results/depth/plan.yaml", "built").best.loss == pytest.approx(after - before, abs=1e-4)
 
 
-def test_the_coco_example_scores_a_real_detector(fixtures):
+def test_the_coco_example_scores_a_real_detector(fixtures, untuned):
     pytest.importorskip("pycocotools")
     shutil.copytree(ROOT / "experiments" / "metrics", ".", dirs_exist_ok=True)
     subprocess.run([sys.executable, "boxes_from_masks.py", fixtures / "pedestrians" / "masks", "boxes"], check=True)
     data = {"images": spread(sorted((fixtures / "pedestrians" / "images").iterdir()), 9)}
-    model, search = fixtures / "models" / "yolox_nano.onnx", {"trials": 2}
+    model, search = fixtures / "models" / "yolox_nano.onnx", {"trials": 1}
     result = mpsearch.run("coco.yaml", model=model, data=data, target="onnxruntime", search=search)
     assert result.summary["baseline"]["score"] > 0.6 and result.best.within_budget
     assert result.trials.miou_loss[0] != 0

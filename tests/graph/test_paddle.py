@@ -24,7 +24,7 @@ def test_missing_weights_are_named(fixtures):
 
 
 @pytest.mark.skipif(not (importlib.util.find_spec("uv") or shutil.which("paddle2onnx")), reason="no Paddle converter")
-def test_an_export_converts_and_runs(fixtures):
+def test_an_export_converts_and_runs(fixtures, untuned):
     random, pages = np.random.default_rng(0), []
     for _ in range(12):
         pages.append(Image.new("RGB", (256, 128), "white"))

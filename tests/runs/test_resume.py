@@ -74,7 +74,8 @@ def test_ctrl_c_exports_the_best_so_far(small):
 
 
 @pytest.mark.parametrize("limit", [40_000, 300_000, 2_000_000])
-def test_a_full_disk_gives_one_message_and_then_resumes(tiny, limit):
+def test_a_full_disk_gives_one_message_and_then_resumes(tiny, limit, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would keep a module's bytecode cut short
     path = tiny(search={"trials": 2})
     done = cli("run", path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import optuna
 import pytest
 import yaml
@@ -26,13 +27,14 @@ from mpsearch.demo.scenes import MEAN, STD
 from mpsearch.evaluate.choose import installed
 from mpsearch.evaluate.evaluator import Evaluator
 from tests import scripted
-from tests.support import cli, demo_tensor, execute, few_images, needs_rtx, parse
+from tests.support import cli, demo_tensor, few_images, needs_rtx, parse
 
 NORMALIZED = {"mean": MEAN, "std": STD}
 
 
 def masks_of(model, folder):
-    return np.ravel([execute(model, {"image": demo_tensor(path)})[0].argmax(1) for path in sorted(folder.iterdir())])
+    session, paths = onnxruntime.InferenceSession(model), sorted(folder.iterdir())
+    return np.ravel([session.run(None, {"image": demo_tensor(path)})[0].argmax(1) for path in paths])
 
 
 def test_the_demo_needs_a_mix_and_meets_its_budget_by_other_code(finished, demo):
@@ -84,7 +86,7 @@ def test_pins_and_limits_are_honoured(small):
     assert (len(timed.trials), timed.summary["stopped"]) == (2, "the time limit was reached")
 
 
-def test_one_line_registers_a_runtime(small, monkeypatch):
+def test_one_line_registers_a_runtime(small, tuned, monkeypatch):
     """This one calls itself a GPU, so the search scores plans on the gated graph."""
     monkeypatch.setitem(RUNTIMES, "scripted", "tests.scripted:GPU")
     result = mpsearch.run(small(target="scripted", precisions=["int8"]))

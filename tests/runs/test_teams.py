@@ -18,7 +18,7 @@ from tests.scenes import colour_model, scene
 from tests.support import CPU, cli, demo_tensor, execute, laid_out, parse
 
 
-def test_a_latency_gets_the_most_accurate_plan_that_meets_it(small):
+def test_a_latency_gets_the_most_accurate_plan_that_meets_it(small, tuned):
     """Scripted, FP32 takes 14 ms and all-INT8 under 6."""
     path = small(max_miou_loss=None, max_latency_ms=9)
     result = mpsearch.run(path)

@@ -39,7 +39,7 @@ def test_clearly_slower_plans_are_reserves_unless_accuracy_ranks_them():
 
 
 @pytest.mark.parametrize(("budget", "winner"), [(0.5, "fast"), (0.001, "safe")])
-def test_a_reserve_is_built_only_when_the_faster_plan_fails(small, monkeypatch, budget, winner):
+def test_a_reserve_is_built_only_when_the_faster_plan_fails(small, tuned, monkeypatch, budget, winner):
     def listed(trials, context, _):
         fast = Candidate("fast", context, Plan(dict.fromkeys(context.network.layers, "int8")), 0)
         safe = Plan(dict.fromkeys(context.network.layers, "fp32") | {"/deep/deep.2/deep.2.0/Conv": "int8"})
