@@ -116,7 +116,7 @@ def simulated_loss(evaluator: Evaluator, context: QuantizationContext, plan: Pla
     add_rounding(editor := context.network.edit(), context, list(context.place(plan).points))
     spec = BuildSpec(export(editor.tidy()).SerializeToString(), {}, profiled=False, on_cpu=True)
     with evaluator.worker.build(spec) as engine:
-        return evaluator.loss(images, engine.do(jobs.measure, evaluator.task.metric, list(images), False)).value
+        return evaluator.loss(images, evaluator.records(engine, images)).value
 
 
 def predictions(name: str) -> dict[str, Any]:
