@@ -57,8 +57,8 @@ def test_a_refused_run_leaves_the_result_where_it_is(tiny):
     assert not Path("run/previous").exists()
 
 
-def test_a_damaged_result_is_made_again(tiny):
-    mpsearch.run(path := tiny(**QUICK))
+def test_a_damaged_result_is_made_again(small):
+    mpsearch.run(path := small(**QUICK))
     for name in ("best.onnx", "study.db", "calibration.npz"):
         whole = Path("run", name).read_bytes()
         Path("run", name).write_bytes(damaged := whole[:5000] + bytes(40_000) + whole[45_000:])

@@ -31,14 +31,14 @@ def test_an_error_never_shows_the_password(tiny, url):
 
 
 @pytest.mark.skipif(not URL, reason="MPSEARCH_TEST_POSTGRES is not set")
-def test_two_workers_share_a_study_and_outlive_each_other(tiny):
+def test_two_workers_share_a_study_and_outlive_each_other(small):
     shared = {"storage": URL, "study": uuid.uuid4().hex, "search": {"sampler": "tpe", "trials": 6}}
     shared["max_miou_loss"] = 0.05  # so that a trial wins: a plain build would make a table of its own
 
     @contextmanager
     def worker(name, prelude, until):
         Path(name).mkdir()
-        with start(tiny(f"{name}.yaml", output=f"{name}/run", **shared), prelude, cwd=name) as child:
+        with start(small(f"{name}.yaml", output=f"{name}/run", **shared), prelude, cwd=name) as child:
             try:
                 wait_for(child, until)
                 yield child
@@ -64,7 +64,7 @@ def test_two_workers_share_a_study_and_outlive_each_other(tiny):
     assert not any(password.encode() in path.read_bytes() for path in Path("b").rglob("*") if path.is_file())
 
     Path("images/000.png").unlink()
-    refused = cli("run", tiny(**shared))
+    refused = cli("run", small(**shared))
     assert refused.returncode == 2 and "other data" in refused.stderr
 
 
