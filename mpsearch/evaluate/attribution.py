@@ -20,11 +20,14 @@ class Profile:
 
 
 def unit_named(name: str, context: QuantizationContext) -> str | None:
-    """The unit of a node, of what was added on its behalf, or of a tensor. TensorRT numbers a node's further layers."""
+    """The unit of a node, of what was added on its behalf, or of a tensor. TensorRT numbers a node's further layers,
+    and joins a Concat's name to that of an input which it quantizes ahead of it."""
     for known in (name, name.rpartition(MARK)[0], re.sub(r"_\d+$", "", name)):
         if known in context.unit_of:
             return context.unit_of[known]
-    return context.makers.get(name)
+    heads = (name[: mark.start()] for mark in reversed(list(re.finditer("_", name))))
+    concats = (head for head in heads if head in context.units and context.units[head].op == "Concat")
+    return context.makers.get(name) or next(concats, None)
 
 
 def units_of(kernels: Sequence[Kernel], context: QuantizationContext) -> list[list[str]]:
@@ -44,6 +47,11 @@ def _crosses(kernel: Kernel) -> bool:
     return set(kernel.inputs).isdisjoint(EIGHT_BIT) != set(kernel.outputs).isdisjoint(EIGHT_BIT)
 
 
+def _leaves_eight_bits(kernel: Kernel | None) -> bool:
+    """An 8-bit layer writes floats in its own layout, so the change of layout after it is part of the crossing."""
+    return bool(kernel and kernel.multiplies and kernel.precision in EIGHT_BIT and _crosses(kernel))
+
+
 def attribute(kernels: Sequence[Kernel], context: QuantizationContext, total_ms: float | None = None) -> Profile:
     """Profiling slows kernels down, so their times are scaled to add up to `total_ms`."""
     profiled = sum(kernel.ms or 0 for kernel in kernels)
@@ -51,11 +59,11 @@ def attribute(kernels: Sequence[Kernel], context: QuantizationContext, total_ms:
     times: defaultdict[str, float] = defaultdict(float)
     cores: dict[str, Kernel] = {}
     conversions = crossing = 0.0
-    for kernel, units in zip(kernels, units_of(kernels, context), strict=True):
+    for before, kernel, units in zip([None, *kernels], kernels, units_of(kernels, context), strict=False):
         ms, layers = scale * (kernel.ms or 0), [name for name in units if name in context.network.layers]
         if kernel.conversion:
             conversions += ms
-            if _crosses(kernel) or not units:
+            if _crosses(kernel) or _leaves_eight_bits(before) or not units:
                 crossing += ms
                 continue
         for name in layers or units:

@@ -17,6 +17,7 @@ Term = tuple[QuantizationPoint, Precision]
 # The relative error power of rounding to a float: the same for every tensor, unlike INT8's.
 FLOAT_NOISE = {"fp16": 4e-8, "fp8": 7e-4}
 UNSEEN_SPEED = 0.6  # of its slowest known precision: what is hoped of a layer in one that has not been timed
+FROM_FP32 = 5 / 3  # the bytes moved in converting an input, over those for an FP16 tensor
 DOUBT = 0.6  # the prior's deviation on each source's noise, relative to what was probed
 
 
@@ -61,7 +62,8 @@ class CostGraph:
             both_ways = maker is not None and (
                 context.scheme.weakly_typed or context.rounds_output(context.units[maker])
             )
-            self.edges.append(Edge(context.network.size(name), maker, tuple(ends), both_ways))
+            weight = FROM_FP32 if maker is None and context.capabilities.fp16 else 1
+            self.edges.append(Edge(round(weight * context.network.size(name)), maker, tuple(ends), both_ways))
 
     def active_terms(self, plan: Plan) -> set[Term]:
         precisions = self.context.place(plan).precisions

@@ -249,3 +249,25 @@ def test_the_inspector_formats():
     assert (second.conversion, second.inputs, second.outputs) == (True, ("fp16",), ("int8",))
     assert (third.precision, third.multiplies, third.conversion) == ("fp8", True, False)
     assert (bare.name, bare.op, bare.precision) == ("a + b", "", None)
+
+
+def test_only_what_a_change_of_precision_costs_is_priced_as_crossing():
+    """The copy into an INT8 Concat is made in any plan, and the change of layout after an INT8 layer only in a mix."""
+    body = "a = Conv(x, w) j = Concat<axis=1>(a, x) b = Conv(j, v) y = Conv(b, w)"
+    context, _ = laid_out(parse("(float[1,4,8,8] x) => (float y)", body, w=(4, 4, 1, 1), v=(4, 8, 1, 1)), WEAK)
+    steps = [
+        ("convert~QuantizeLinear", "Reformat", "FP32", "Int8", 1),
+        ("Conv_0", "CaskConvolution", "Int8", "Int8", 2),
+        ("Concat_0_convert~output1_clone_2_clone_1 copy", "Reformat", "Int8", "Int8", 4),
+        ("Conv_1", "CaskConvolution", "Int8", "FP16", 8),
+        ("Reformatting CopyNode for Input Tensor 0 to Conv_2", "Reformat", "FP16", "FP16", 16),
+        ("Conv_2", "CaskConvolution", "FP16", "FP16", 32),
+        ("Reformatting CopyNode for Output Tensor 0 to Conv_2", "Reformat", "FP16", "FP32", 64),
+    ]
+    layers = [
+        {"Name": name, "LayerType": op, "Inputs": [{"Datatype": read}], "Outputs": [{"Datatype": written}]}
+        for name, op, read, written, _ in steps
+    ]
+    profile = attribute(inspector.read({"Layers": layers}, {step[0]: step[-1] for step in steps}), context)
+    assert profile.crossing_ms == 1 + 16
+    assert profile.ms == {"Conv_0": 2, "Concat_0": 4, "Conv_1": 8, "Conv_2": 32 + 64}
