@@ -32,6 +32,7 @@ class Backend(ABC):
     # Choices that change speed and not the plan, each with the operator that it concerns. The search times them.
     options: ClassVar[Mapping[str, str]] = {}
     off_by_default: ClassVar[frozenset[str]] = frozenset()
+    only_in_fp16: ClassVar[frozenset[str]] = frozenset()
     noisy: ClassVar[tuple[str, ...]] = ()  # options whose rounding can cost more of the budget than they are worth
 
     @abstractmethod
@@ -51,6 +52,12 @@ class Backend(ABC):
     @property
     def default_options(self) -> frozenset[str]:
         return frozenset(self.options) - self.off_by_default
+
+    def concerns(self, option: str, node: gs.Node) -> bool:
+        return node.op == self.options[option]
+
+    def options_for(self, network: Network) -> list[str]:
+        return [option for option in self.options if any(self.concerns(option, node) for node in network.graph.nodes)]
 
     def write(self, context: QuantizationContext, plan: Mapping[str, Precision]) -> onnx.ModelProto:
         """The plan as a graph. The same arguments give the same bytes."""

@@ -51,16 +51,20 @@ def _matrix(node: gs.Node, axis: int) -> np.ndarray:
 def by_matmul(
     editor: Editor, original: gs.Node, source: gs.Tensor, into: gs.Variable, dtype: type, *, dense: bool
 ) -> None:
-    """Width first, while the image is still short. Then height: a GPU takes the whole matrix (`dense`), and a CPU
-    makes each block of rows from the few that it needs."""
+    """A GPU takes the whole matrices (`dense`), and the width last, which is one large product. A CPU takes the width
+    first, while the image is still short, and then makes each block of rows from the few that it needs."""
     name, (_, channels, _, width) = original.name, original.inputs[0].shape
     rows = _matrix(original, 2)
-    if dense or width <= MAX_DENSE_WIDTH or original.inputs[0].shape[0] is None:
+    if dense:
+        tall = editor.op(name, "MatMul", np.ascontiguousarray(rows, dtype), source)
+        editor.op(name, "MatMul", tall, np.ascontiguousarray(_matrix(original, 3).T, dtype), into=into)
+        return
+    if width <= MAX_DENSE_WIDTH or original.inputs[0].shape[0] is None:
         wide = editor.op(name, "MatMul", source, np.ascontiguousarray(_matrix(original, 3).T, dtype))
     else:
         wide = editor.op(name, "Resize", source, None, *_along(original, 3, original.inputs[0].shape), **original.attrs)
     block = max(size for size in range(1, 33) if len(rows) % size == 0)
-    if dense or rows.shape[1] <= 24 or block < 4:
+    if rows.shape[1] <= 24 or block < 4:
         editor.op(name, "MatMul", np.ascontiguousarray(rows, dtype), wide, into=into)
         return
     blocks = rows.reshape(-1, block, rows.shape[1])

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from mpsearch.backends import pointwise, resize
+from mpsearch.backends import depthwise, pointwise, resize
 from mpsearch.config.plan import EIGHT_BIT, Precision
 from mpsearch.graph import weights
 from mpsearch.graph.editor import is_float
@@ -50,12 +50,14 @@ class FloatWriter:
                 self.editor.op(CONVERSION, "Cast", half, into=tensor, to=onnx.TensorProto.FLOAT)
 
     def write(self, node: gs.Node) -> None:
-        original = self.context.network.nodes[node.name]
+        original, options = self.context.network.nodes[node.name], self.context.capabilities.options
         if weights.is_gains(original) and self._fold_gains(node):
             return
+        if self.placement.precisions[node.name] == "fp16" and depthwise.option_for(original) in options:
+            depthwise.in_groups(self.editor, node)
         self.retype(node)
         option, replace = pointwise.REPLACEMENTS.get(node.op, ("", None))
-        if replace and option in self.context.capabilities.options:
+        if replace and option in options:
             replace(self.editor, node, original)
         if node.attrs.get("mode", "nearest") != "nearest" and resize.is_upsampling(original):
             self._interpolate(node, original)

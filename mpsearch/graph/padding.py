@@ -14,15 +14,11 @@ CHANNELWISE = frozenset(
 )
 
 
-def _is_depthwise(node: gs.Node) -> bool:
-    return weights.kind(node) == "grouped conv" and weights.matrix(node).shape[1:3] == (1, 1)
-
-
 def pad_depthwise(editor: Editor, node: gs.Node) -> bool:
     """Adds zero channels from the convolutions that make the tensor to those that read it."""
     channels = node.attrs.get("group", 1)
     extra = -channels % MULTIPLE
-    if not _is_depthwise(node) or not extra or extra > channels:
+    if not weights.is_depthwise(node) or not extra or extra > channels:
         return False
     tensors: dict[str, gs.Tensor] = {}
     pending = [node.inputs[0]]
@@ -37,7 +33,7 @@ def pad_depthwise(editor: Editor, node: gs.Node) -> bool:
         for neighbour in (source, *tensor.outputs):
             if neighbour.op in CHANNELWISE:
                 pending += [other for other in (*neighbour.inputs, *neighbour.outputs) if other.name]
-            elif _is_depthwise(neighbour):
+            elif weights.is_depthwise(neighbour):
                 pending += [neighbour.inputs[0], neighbour.outputs[0]]
             elif weights.kind(neighbour) != "conv":
                 return False
@@ -45,7 +41,7 @@ def pad_depthwise(editor: Editor, node: gs.Node) -> bool:
         layer = tensor.inputs[0]
         if layer.op == "Conv":
             padding = [(0, 0)] * 4
-            padding[0 if _is_depthwise(layer) else 1] = (0, extra)
+            padding[0 if weights.is_depthwise(layer) else 1] = (0, extra)
             weights.assign(
                 editor, layer, np.pad(weights.matrix(layer), padding), np.pad(weights.bias(layer), (0, extra))
             )

@@ -34,6 +34,10 @@ def has_weights(node: gs.Node) -> bool:
     return kind(node) not in (None, "attention")
 
 
+def is_depthwise(node: gs.Node) -> bool:
+    return kind(node) == "grouped conv" and matrix(node).shape[1:3] == (1, 1)
+
+
 def only_matmuls_read(tensor: gs.Tensor) -> bool:
     return bool(tensor.outputs) and all(kind(reader) == "matmul" for reader in tensor.outputs)
 

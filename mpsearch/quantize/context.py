@@ -16,7 +16,7 @@ from mpsearch.config.plan import EIGHT_BIT, Precision
 from mpsearch.data.outputs import decoding
 from mpsearch.graph import weights
 from mpsearch.graph.editor import activations, captured, is_float, producer, scalar
-from mpsearch.quantize.capabilities import ROUND_PIXELS, Capabilities, QuantizerConfig
+from mpsearch.quantize.capabilities import ROUND_DEPTHWISE, ROUND_PIXELS, Capabilities, QuantizerConfig
 from mpsearch.quantize.scales import FP16_MAX, SMALLEST_FP16, Scales
 
 HEADROOM = 1.25  # other images reach further than the calibration images did
@@ -129,7 +129,9 @@ class QuantizationContext:
 
     def rounds_output(self, node: gs.Node) -> bool:
         """Whether this unit, in 8 bits, can only give 8 bits."""
-        return self.scheme.quantizes_outputs and node.op not in ("MatMul", "Gemm")
+        if self.scheme.quantizes_outputs:
+            return node.op not in ("MatMul", "Gemm")
+        return ROUND_DEPTHWISE in self.capabilities.options and weights.is_depthwise(node)
 
     def points(self, node: gs.Node) -> list[QuantizationPoint]:
         """Where this unit rounds, when it runs in 8 bits."""

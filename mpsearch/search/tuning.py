@@ -7,7 +7,7 @@ judged by the kernels of its own part.
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -32,29 +32,24 @@ CLEARLY_QUIETER = 1.25  # a ratio of losses that a few images can show
 
 
 def _as_written(backend: Backend, context: QuantizationContext, plan: Plan) -> dict[str, list[object]]:
-    """For each unit, the operators that it became and those that feed them."""
+    """For each unit, the operators that it became, their attributes and the operators that feed them."""
     nodes = backend.write(context, plan).graph.node
     makers = {output: node.op_type for node in nodes for output in node.output}
     written: dict[str, list[object]] = defaultdict(list)
     for node in nodes:
         if unit := unit_named(node.name, context):
-            written[unit].append((node.op_type, [makers.get(name) for name in node.input]))
+            written[unit].append((node.op_type, list(node.attribute), [makers.get(name) for name in node.input]))
     return written
 
 
 def regions(backend: Backend, context: QuantizationContext, plan: Plan) -> dict[str, set[str]]:
     """For each option that changes this plan's graph, the units whose time it may change."""
     usual, found = _as_written(backend, context, plan), {}
-    for option in _relevant(backend, context):
+    for option in backend.options_for(context.network):
         other = _as_written(backend, context.with_options(context.capabilities.options ^ {option}), plan)
         if changed := {unit for unit in context.units if usual.get(unit) != other.get(unit)}:
             found[option] = changed.union(*(context.fed_by[unit] + context.feeds[unit] for unit in changed))
     return found
-
-
-def _relevant(backend: Backend, context: QuantizationContext) -> list[str]:
-    present = {node.op for node in context.network.graph.nodes}
-    return [option for option, op in backend.options.items() if op in present]
 
 
 def grouped(parts: Mapping[str, set[str]]) -> list[list[str]]:
@@ -71,12 +66,12 @@ def grouped(parts: Mapping[str, set[str]]) -> list[list[str]]:
 
 class _Tuner:
     def __init__(self, evaluator: Evaluator, context: QuantizationContext, plan: Plan) -> None:
-        self._evaluator, self.context, self._plan = evaluator, context, plan
+        self._evaluator, self.context, self.plan = evaluator, context, plan
         self.current = self._build(context, "the usual options")
 
     def _build(self, context: QuantizationContext, label: str) -> EngineHandle:
         worker = self._evaluator.worker
-        return worker.build(replace(worker.backend.lower(context, self._plan), profiled=False), label)
+        return worker.build(replace(worker.backend.lower(context, self.plan), profiled=False), label)
 
     def _turned(self, options: Collection[str]) -> tuple[QuantizationContext, EngineHandle]:
         usual = self.context.capabilities.options
@@ -100,13 +95,27 @@ class _Tuner:
                 times[unit] += (kernel.ms or 0) / len(owners)
         return times
 
-    def loses_to_plain_fp16(self) -> bool:
+    def loses_to(self, other: "_Tuner") -> bool:
         """So does a plan that cannot be built."""
-        evaluator = self._evaluator
-        with suppress(BuildError), evaluator.build(*evaluator.plain("fp16"), "plain FP16") as plain:
-            own, free = evaluator.worker.time([self.current, plain], evaluator.task.feed, 2)
-            return bool(np.min(own / free) > CLEARLY_SLOWER)
+        with suppress(BuildError):
+            own, theirs = self._evaluator.worker.time([self.current, other.current], self._evaluator.task.feed, 2)
+            return bool(np.min(own / theirs) > CLEARLY_SLOWER)
         return True
+
+    def tune(self, options: Collection[str]) -> None:
+        backend = self._evaluator.worker.backend
+        parts = regions(backend, self.context, self.plan) if backend.slow_builds else {}
+        parts = {option: part for option, part in parts.items() if option in options}
+        for group in grouped(parts) if backend.slow_builds else [[option] for option in options]:
+            try:
+                challenges = [self.promising(group, parts) if len(group) > 1 else group]
+            except BuildError:
+                challenges = [[option] for option in group]
+            for challenge in filter(None, challenges):
+                self.challenge(challenge)
+
+    def close(self) -> None:
+        self._evaluator.worker.unload(self.current.number)
 
     def promising(self, group: list[str], parts: Mapping[str, set[str]]) -> list[str]:
         with self._turned(group)[1] as challenger:
@@ -159,26 +168,25 @@ def tune_options(
     images: Sequence[int],
     say: Callable[[str], None],
 ) -> list[str]:
-    """They are timed on the plan that is likely to be fastest."""
+    """They are timed on the plan that is likely to be fastest. Those for FP16 layers alone are timed on FP16."""
     say("Timing the ways to write layers without weights")
     plans, backend = uniform_plans(space), evaluator.worker.backend
-    tuner = _Tuner(evaluator, context, plan := next(iter(plans.values())))
-    # Slow builds are kept, so the final check gets this plain one for nothing.
-    if backend.slow_builds and plan.has_eight_bits and "fp16" in plans and tuner.loses_to_plain_fp16():
-        evaluator.worker.unload(tuner.current.number)
-        tuner = _Tuner(evaluator, context, plan := plans["fp16"])
-    parts = regions(backend, context, plan) if backend.slow_builds else None
-    groups = [[option] for option in _relevant(backend, context)] if parts is None else grouped(parts)
-    for group in groups:
-        try:
-            challenges = [tuner.promising(group, parts) if parts and len(group) > 1 else group]
-        except BuildError:
-            challenges = [[option] for option in group]
-        for options in filter(None, challenges):
-            tuner.challenge(options)
-    for option in backend.noisy if budget.latency_ms is None and plan.has_eight_bits else ():
-        if option in _relevant(backend, context) and option in tuner.context.capabilities.options:
-            with suppress(BuildError):  # the plan's own trial reports it
-                tuner.spare_noise(option, budget, images[: CHECKPOINTS[0]])
-    evaluator.worker.unload(tuner.current.number)
+    plan, floats = next(iter(plans.values())), plans.get("fp16")
+    tuner = _Tuner(evaluator, context, plan)
+    if backend.slow_builds and floats and plan.has_eight_bits:
+        other = _Tuner(evaluator, context, floats)
+        if tuner.loses_to(other):
+            tuner, other = other, tuner
+        other.close()
+    options = backend.options_for(context.network)
+    later = [option for option in options if option in backend.only_in_fp16 and tuner.plan != floats]
+    with closing(tuner):
+        tuner.tune([option for option in options if option not in later])
+        for option in backend.noisy if budget.latency_ms is None and tuner.plan.has_eight_bits else ():
+            if option in options and option in tuner.context.capabilities.options:
+                with suppress(BuildError):  # the plan's own trial reports it
+                    tuner.spare_noise(option, budget, images[: CHECKPOINTS[0]])
+    if floats and later:
+        with closing(tuner := _Tuner(evaluator, tuner.context, floats)):
+            tuner.tune(later)
     return sorted(tuner.context.capabilities.options)

@@ -253,7 +253,7 @@ def test_the_inspector_formats():
 
 def test_only_what_a_change_of_precision_costs_is_priced_as_crossing():
     """The copy into an INT8 Concat is made in any plan, and the change of layout after an INT8 layer only in a mix."""
-    body = "a = Conv(x, w) j = Concat<axis=1>(a, x) b = Conv(j, v) y = Conv(b, w)"
+    body = "a = Conv(x, w) j = Concat<axis=1>(a, x) b = Conv(j, v) r = Relu(b) y = Conv(r, w)"
     context, _ = laid_out(parse("(float[1,4,8,8] x) => (float y)", body, w=(4, 4, 1, 1), v=(4, 8, 1, 1)), WEAK)
     steps = [
         ("convert~QuantizeLinear", "Reformat", "FP32", "Int8", 1),

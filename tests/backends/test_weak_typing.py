@@ -166,3 +166,18 @@ def test_once_one_reader_rounds_an_int8_output_all_read_the_same_pair():
         model = onnx.load_from_string(spec_of(context, {"Conv_0": first, "Conv_1": "int8"}).model)
         reads = {node.name: node.input[0] for node in model.graph.node}
         assert (reads["Sigmoid_0"] == reads["Conv_1"]) == shared
+
+
+def test_an_int8_depthwise_layer_writes_int8_and_a_dense_one_keeps_its_activation():
+    """TensorRT 8 fuses HardSwish into a dense layer, and runs a depthwise one in FP16 if it has to write floats."""
+    body = "a = Conv(x, w) h = HardSwish(a) d = Conv<group=16>(h, v) s = HardSwish(d) y = Conv(s, w)"
+    model = parse("(float[1,16,8,8] x) => (float y)", body, w=(16, 16, 1, 1), v=(16, 1, 3, 3))
+    context, feed = laid_out(model, WEAK)
+    for depthwise, readers in (("int8", {"QuantizeLinear"}), ("fp16", {"HardSigmoid", "Mul"})):
+        spec = spec_of(context, everywhere(context, "int8") | {"Conv_1": depthwise})
+        tensors = gs.import_onnx(onnx.load_from_string(spec.model)).tensors()
+        assert {node.op for node in tensors["d"].outputs} == readers
+        assert {node.op for node in tensors["a"].outputs} == {"HardSigmoid", "Mul"}
+        assert relative_error(execute(spec.model, feed, optimize=False)[0], execute(model, feed)[0]) < 0.06
+    context, _ = laid_out(model, BY_LAYERS)
+    assert "Conv_1" not in spec_of(context, everywhere(context, "int8")).layer_settings.float_outputs

@@ -38,34 +38,50 @@ def test_a_residual_stream_stays_in_floats_when_that_lets_more_layers_be_int8(bu
     assert result.best.within_budget and result.best.plan.counts()["int8"] >= BLOCKS
 
 
-@pytest.mark.parametrize(("int8_ms", "tuned_in_int8"), [(0.7, True), (1.05, True), (1.3, False), (None, False)])
-def test_slow_builds_are_not_spent_on_int8_that_loses_to_plain_fp16(int8_ms, tuned_in_int8):
-    """Pooling by a window is faster in FP16 and slower in INT8. Without a time, INT8 does not build."""
-    body = "a = Conv(x, w) g = GlobalAveragePool(a) y = Conv(g, w)"
-    context, feed = laid_out(parse("(float[1,8,8,8] x) => (float y)", body, w=(8, 8, 1, 1)), WEAK)
-    backend, int8_builds = replace(WEAK.policy, slow_builds=True), set()
+def tuned_with(model, latency):
+    """The options of a search with slow builds, where `latency(nodes, in_int8)` is each engine's."""
+    context, feed = laid_out(model, WEAK)
+    backend = replace(WEAK.policy, slow_builds=True)
 
-    def latency(engine):
-        window = "AveragePool" in {node.op_type for node in onnx.load_from_string(engine.spec.model).graph.node}
-        if "int8" not in engine.spec.layer_settings.flags:
-            return 0.9 if window else 1
-        int8_builds.add(engine.spec.model)
-        if int8_ms is None:
-            raise BuildError("no implementation")
-        return int8_ms * (1.1 if window else 1)
+    def time(engine):
+        return latency(onnx.load_from_string(engine.spec.model).graph.node, "int8" in engine.spec.layer_settings.flags)
 
     worker = SimpleNamespace(
         backend=backend,
         build=lambda spec, label: EngineHandle(worker, 0, spec, label),
-        time=lambda engines, _, rounds: np.array([[latency(engine)] * rounds for engine in engines]),
+        time=lambda engines, _, rounds: np.array([[time(engine)] * rounds for engine in engines]),
         unload=lambda _: None,
     )
-    evaluator = SimpleNamespace(
-        worker=worker,
-        task=SimpleNamespace(feed=feed),
-        plain=lambda precision: backend.plain(context.network, precision),
-        build=lambda *plain: worker.build(backend.lower(*plain[:2]), plain[2]),
-    )
-    options = tune_options(evaluator, context, make_space(context, ["int8", "fp16"], {}), Budget(0.05), [], print)
+    evaluator = SimpleNamespace(worker=worker, task=SimpleNamespace(feed=feed))
+    return tune_options(evaluator, context, make_space(context, ["int8", "fp16"], {}), Budget(0.05), [], print)
+
+
+@pytest.mark.parametrize(("int8_ms", "tuned_in_int8"), [(0.7, True), (1.05, True), (1.3, False), (None, False)])
+def test_slow_builds_are_not_spent_on_int8_that_loses_to_fp16(int8_ms, tuned_in_int8):
+    """Pooling by a window is faster in FP16 and slower in INT8. Without a time, INT8 does not build."""
+    int8_builds = set()
+
+    def latency(nodes, in_int8):
+        window = "AveragePool" in {node.op_type for node in nodes}
+        if not in_int8:
+            return 0.9 if window else 1
+        int8_builds.add(str(nodes))
+        if int8_ms is None:
+            raise BuildError("no implementation")
+        return int8_ms * (1.1 if window else 1)
+
+    body = "a = Conv(x, w) g = GlobalAveragePool(a) y = Conv(g, w)"
+    options = tuned_with(parse("(float[1,8,8,8] x) => (float y)", body, w=(8, 8, 1, 1)), latency)
     assert ("global pool as window" not in options) == tuned_in_int8
     assert (len(int8_builds) > 1) == tuned_in_int8
+
+
+@pytest.mark.parametrize("int8_ms", [0.3, 3])
+@pytest.mark.parametrize("grouped_ms", [0.5, 2])
+def test_the_form_of_fp16_depthwise_layers_is_timed_whether_int8_wins_or_not(int8_ms, grouped_ms):
+    def latency(nodes, in_int8):
+        groups = [attribute.i for node in nodes for attribute in node.attribute if attribute.name == "group"]
+        return int8_ms if in_int8 else grouped_ms if 2 in groups else 1
+
+    model = parse("(float[1,16,8,8] x) => (float y)", "y = Conv<group=16>(x, w)", w=(16, 1, 5, 5))
+    assert ("group large depthwise" in tuned_with(model, latency)) == (grouped_ms < 1)

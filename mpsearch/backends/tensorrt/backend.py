@@ -8,6 +8,7 @@ from typing import ClassVar
 import onnx
 import onnx_graphsurgeon as gs
 
+from mpsearch.backends import depthwise
 from mpsearch.backends.backend import Backend
 from mpsearch.backends.interface import BuildSpec, LayerSettings
 from mpsearch.backends.tensorrt.qdq import SignedWriter
@@ -15,8 +16,8 @@ from mpsearch.backends.writer import FloatWriter
 from mpsearch.config.plan import EIGHT_BIT, PRECISIONS, Precision
 from mpsearch.graph.editor import MARK, activations, is_float
 from mpsearch.graph.inputs import ModelInput
-from mpsearch.graph.weights import Kind
-from mpsearch.quantize.capabilities import ROUND_PIXELS, QuantizerConfig
+from mpsearch.graph.weights import Kind, is_depthwise
+from mpsearch.quantize.capabilities import ROUND_DEPTHWISE, ROUND_PIXELS, QuantizerConfig
 from mpsearch.quantize.context import NEVER_FP16, Placement, QuantizationContext
 from mpsearch.quantize.scales import moves_values
 
@@ -30,12 +31,16 @@ class QdqBackend(Backend):
     writer: ClassVar[type[FloatWriter]] = SignedWriter
     # The layers with weights that are told their precision. TensorRT 8 fails to build FP16 constraints beside Q/DQ.
     constrained: ClassVar[tuple[Precision, ...]] = ("fp32",)
-    off_by_default = frozenset({"global pool as window", "output resize by matmul"})
+    off_by_default = frozenset({"global pool as window", "output resize by matmul", depthwise.LARGE})
+    only_in_fp16 = frozenset({depthwise.DILATED, depthwise.LARGE})
     options: ClassVar[Mapping[str, str]] = {
         ROUND_PIXELS: "Conv",
         "int8 Add": "Add",
         "int8 AveragePool": "AveragePool",
         "share rounding": "Conv",
+        ROUND_DEPTHWISE: "Conv",
+        depthwise.DILATED: "Conv",
+        depthwise.LARGE: "Conv",
         "argmax by planes": "ArgMax",
         "global pool as window": "GlobalAveragePool",
         "output resize by matmul": "Resize",
@@ -49,6 +54,11 @@ class QdqBackend(Backend):
 
     def trusts(self, precision: Precision, kind: Kind, config: QuantizerConfig) -> bool:
         return config.float_type == ("fp16" if precision in EIGHT_BIT and "conv" in kind else "fp32")
+
+    def concerns(self, option: str, node: gs.Node) -> bool:
+        if option in (depthwise.DILATED, depthwise.LARGE):
+            return depthwise.option_for(node) == option
+        return is_depthwise(node) if option == ROUND_DEPTHWISE else super().concerns(option, node)
 
     def propagates(self, context: QuantizationContext, node: gs.Node) -> bool:
         helped = len(activations(node)) == HELPED.get(node.op) and f"int8 {node.op}" in context.capabilities.options

@@ -58,6 +58,7 @@ class LayerApiBackend(QdqBackend):
             if node.op == "MatMul" and weights.has_weights(node):  # the parser sees a MatMul and an Add
                 ranges[f"{name}{MARK}product"] = ranges[node.outputs[0].name] + float(np.abs(weights.bias(node)).max())
             read_as_floats = all(placement.precisions[reader] != "int8" for reader in context.feeds[name])
-            if name in context.network.layers and name not in context.tails and read_as_floats:
+            writes_floats = name not in context.tails and not context.rounds_output(node)
+            if name in context.network.layers and writes_floats and read_as_floats:
                 float_outputs.append(name)
         return replace(settings, float_outputs=float_outputs, ranges=ranges)

@@ -26,11 +26,16 @@ class SignedWriter(FloatWriter):
         levels = self.editor.op(CONVERSION, "QuantizeLinear", tensor, *numbers, **axis)
         return self.editor.op(CONVERSION, "DequantizeLinear", levels, *numbers, **axis)
 
+    def _rounding(self, node: gs.Node, port: int) -> Precision | None:
+        """A tensor that is rounded as it is made reaches all its readers through one pair."""
+        points, made = self.placement.points, QuantizationPoint("tensor", node.inputs[port].name)
+        return points.get(QuantizationPoint("read", node.name, port), None if node.op == "Shape" else points.get(made))
+
     def write(self, node: gs.Node) -> None:
         original, float_type = self.context.network.nodes[node.name], self.placement.float_types[node.name]
         dtype = DTYPES[float_type]
         for index, tensor in enumerate(node.inputs):
-            if precision := self.placement.points.get(QuantizationPoint("read", node.name, index)):
+            if precision := self._rounding(original, index):
                 pixels = self.scales.table.pixels(node.name)
                 tensor = pixels.restore(self.editor, node) if pixels else tensor
                 key = (tensor.name, precision, float_type)
