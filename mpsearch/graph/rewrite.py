@@ -3,7 +3,7 @@
 import bisect
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,19 +14,31 @@ from mpsearch.graph.editor import TO_NCHW, TO_NHWC, Editor, constant, ints, prod
 from mpsearch.graph.network import Feed, Network, annotate
 from mpsearch.graph.padding import pad_depthwise
 from mpsearch.graph.prepare import difference
+from mpsearch.graph.upsampling import conv_before_resize
 
 logger = logging.getLogger(__name__)
 MAX_FAULTS = 8  # each takes a bisection to find. After these, the steps before the last one are kept
 TINY = 1e-20
-MIN_SAVING = 0.03  # of all multiplications: splitting a convolution adds layers, and so has to save this much
+Rule = Callable[[Editor, gs.Node], bool]
 
 
 def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> Network:
     """Layers in `keep` stay as they are. A step that fails, or changes the outputs from `expected`, is left out."""
-    worth = MIN_SAVING * network.multiplications
-    rules: list[Callable[[Editor, gs.Node], bool]]
-    rules = [_flush_tiny_weights, _same_size_resize, _empty_mask, _softmax_guard, _hard_swish, _fold_affine]
-    rules += [_tokens_last, partial(_conv_before_resize, network=network, worth=worth), _merge_linear, pad_depthwise]
+    return forms(network, keep, feed, expected)[0]
+
+
+def forms(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> list[Network]:
+    """The rewritten model, and then with the Concats left whole that stored runs may have whole.
+
+    Stored studies are found by the nodes of the last form, so the rules that make it cannot change."""
+    rules: list[Rule] = [_flush_tiny_weights, _same_size_resize, _empty_mask, _softmax_guard, _hard_swish, _fold_affine]
+    rules += [_tokens_last, partial(conv_before_resize, network=network, to_copy_less=False)]
+    whole = _apply([*rules, _merge_linear, pad_depthwise], network, keep, feed, expected)
+    split = _apply([partial(conv_before_resize, network=whole, to_copy_less=True)], whole, keep, feed, expected)
+    return [whole] if split is whole else [split, whole]
+
+
+def _apply(rules: Sequence[Rule], network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> Network:
     faulty: set[tuple[int, str]] = set()
 
     def attempt(limit: float) -> tuple[Network | None, list[tuple[int, str]]]:
@@ -183,62 +195,9 @@ def _tokens_last(editor: Editor, node: gs.Node) -> bool:
     return True
 
 
-def _is_pointwise(node: gs.Node) -> bool:
-    plain = not any(node.attrs.get("pads", ())) and all(step == 1 for step in node.attrs.get("strides", ()))
-    return weights.kind(node) == "conv" and tuple(node.inputs[1].shape[2:]) == (1, 1) and plain
-
-
-def _conv_before_resize(editor: Editor, node: gs.Node, network: Network, worth: float) -> bool:
-    """A 1x1 convolution and an upsampling commute, so the convolution can run on the small image. After a Concat it
-    becomes a sum of convolutions, one for each part."""
-    if not _is_pointwise(node):
-        return False
-    concat = editor.private_producer(node.inputs[0], "Concat")
-    parts = list(concat.inputs) if concat and concat.attrs["axis"] in (1, -3) else [node.inputs[0]]
-    if any(part.name not in network.shapes for part in parts):
-        return False
-    resizes = [_upsampling(editor, part, network) for part in parts]
-    matrix, offsets = weights.matrix(node), weights.bias(node)
-    saved = len(offsets) * sum(network.size(r.outputs[0].name) - network.size(r.inputs[0].name) for r in resizes if r)
-    narrows = len(parts) == 1 and len(offsets) <= matrix.shape[2]
-    if not saved or not (narrows or saved >= worth):
-        return False
-    columns = np.split(matrix, np.cumsum([network.shapes[part.name][1] for part in parts])[:-1], axis=2)
-    terms = []
-    for index, (part, resize, block) in enumerate(zip(parts, resizes, columns, strict=True)):
-        is_last = index == len(parts) - 1
-        term = editor.op(node.name, "Conv", resize.inputs[0] if resize else part, node.inputs[1])
-        weights.assign(editor, term.inputs[0], block, offsets * is_last)
-        if is_last:
-            term.inputs[0].name = node.name
-        if resize:
-            resize.inputs[0] = term
-            if len(resize.inputs) > 3 and resize.inputs[3].name:  # its sizes include the number of channels
-                where, sizes = (np.arange(4) == 1, ints(len(offsets))), constant(resize, 3)
-                if sizes is None:
-                    resize.inputs[3] = editor.op(resize.name, "Where", *where, resize.inputs[3])
-                else:
-                    resize.inputs[3] = editor.constant(resize.name, np.where(*where, sizes))
-            term, _ = editor.detach(resize)
-        terms.append(term)
-    total = terms[0]
-    for term in terms[1:]:
-        total = editor.op(node.name, "Add", total, term)
-    total.inputs[0].outputs[0] = editor.remove(node)
-    return True
-
-
-def _upsampling(editor: Editor, tensor: gs.Tensor, network: Network) -> gs.Node | None:
-    node = editor.private_producer(tensor, "Resize")
-    if node is None or "axes" in node.attrs or node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        return None
-    before, after = network.shapes.get(node.inputs[0].name, ()), network.shapes[tensor.name]
-    return node if before[:2] == after[:2] and math.prod(before) < math.prod(after) else None
-
-
 def _merge_linear(editor: Editor, node: gs.Node) -> bool:
     """A 1x1 convolution straight after a MatMul or another convolution joins it, if that leaves fewer weights."""
-    if not _is_pointwise(node):
+    if not weights.is_pointwise(node):
         return False
     transpose = editor.private_producer(node.inputs[0], "Transpose")
     reshape = transpose and editor.private_producer(transpose.inputs[0], "Reshape")

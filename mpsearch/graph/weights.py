@@ -38,6 +38,11 @@ def is_depthwise(node: gs.Node) -> bool:
     return kind(node) == "grouped conv" and matrix(node).shape[1:3] == (1, 1)
 
 
+def is_pointwise(node: gs.Node) -> bool:
+    plain = not any(node.attrs.get("pads", ())) and all(step == 1 for step in node.attrs.get("strides", ()))
+    return kind(node) == "conv" and tuple(node.inputs[1].shape[2:]) == (1, 1) and plain
+
+
 def only_matmuls_read(tensor: gs.Tensor) -> bool:
     return bool(tensor.outputs) and all(kind(reader) == "matmul" for reader in tensor.outputs)
 

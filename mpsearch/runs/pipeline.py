@@ -12,8 +12,8 @@ from mpsearch.search.study import quiet_optuna, storage_errors
 def search(experiment: Experiment, output: Path, *, file: Path | None, workers: int, progress: Progress) -> None:
     with quiet_optuna(), open_job(experiment, output, file, progress) as job, storage_errors():
         others = steps.other_workers(job, workers)
-        task, network, pins = steps.prepare(job)  # 1
-        problem = steps.probe(job, task, network, pins)  # 2
+        task, networks, pins = steps.prepare(job)  # 1
+        problem = steps.probe(job, task, networks, pins)  # 2
         if steps.has_finished(job, problem):
             return
         evaluator, stored, split = steps.run_reference(job, problem)  # 3

@@ -24,7 +24,7 @@ from mpsearch.graph.network import Network, annotate
 from mpsearch.graph.pixel_input import as_pixels, source_signature
 from mpsearch.graph.prepare import run_fp32
 from mpsearch.graph.prequantized import KnownScales
-from mpsearch.graph.rewrite import rewrite
+from mpsearch.graph.rewrite import forms
 from mpsearch.graph.source import load_source
 from mpsearch.progress import Progress
 from mpsearch.quantize.equalize import equalize
@@ -74,8 +74,10 @@ def rebuild(
         split, network = _split(saved, task), _saved_network(job, saved, task, renamed=calibrates)
         if plain_won:
             pins = match(experiment.pin, network.nodes, network.layers)
-            feed = random_feed(network.inputs)
-            network = rewrite(network, pins, feed, run_fp32(network, feed)) if experiment.search.rewrite else network
+            if experiment.search.rewrite:
+                feed = random_feed(network.inputs)
+                rewritten = forms(network, pins, feed, run_fp32(network, feed))
+                network = min(rewritten, key=lambda form: len(form.layers.keys() ^ tried.keys()))
         wanted: Layers = {}
         for patterns in (pins if plain_won else saved.plan.layers, tried, changes):
             wanted |= match(patterns, network.nodes, network.layers)
@@ -163,7 +165,7 @@ def _forms(task: Task) -> Iterator[Network]:
     with suppress(InputError):
         kept.insert(0, match(task.experiment.pin, prepared.nodes, prepared.layers))
     for pins in dict.fromkeys(kept) if task.experiment.search.rewrite else ():
-        yield rewrite(prepared, pins, task.feed, task.dataset.fp32)
+        yield from forms(prepared, pins, task.feed, task.dataset.fp32)
     yield prepared
 
 

@@ -15,7 +15,7 @@ from mpsearch.evaluate.task import Task, load_task
 from mpsearch.evaluate.worker import DeviceWorker
 from mpsearch.files import digest
 from mpsearch.graph.network import Network
-from mpsearch.graph.rewrite import rewrite
+from mpsearch.graph.rewrite import forms
 from mpsearch.graph.source import load_source
 from mpsearch.quantize.capabilities import Capabilities
 from mpsearch.quantize.context import QuantizationContext
@@ -39,7 +39,7 @@ from mpsearch.search.verify import Outcome, verify
 @dataclass(frozen=True)
 class Problem:
     task: Task
-    network: Network  # rewritten
+    networks: Sequence[Network]  # the forms of the rewritten model, the best first
     pins: Plan
     capabilities: Capabilities
     budget: Budget
@@ -55,23 +55,22 @@ def other_workers(job: Job, workers: int) -> list[DeviceWorker]:
     return [job.stack.enter_context(closing(other)) for other in more_workers(job.worker, workers)]
 
 
-def prepare(job: Job) -> tuple[Task, Network, Plan]:
+def prepare(job: Job) -> tuple[Task, list[Network], Plan]:
     task = load_task(job.experiment, load_source(job.experiment.model), job.folder.scratch)
     network, pins = task.prepared, match(job.experiment.pin, task.prepared.nodes, task.prepared.layers)
-    if job.experiment.search.rewrite:
-        network = rewrite(network, pins, task.feed, task.dataset.fp32)
-    return task, network, pins
+    networks = forms(network, pins, task.feed, task.dataset.fp32) if job.experiment.search.rewrite else [network]
+    return task, networks, pins
 
 
-def probe(job: Job, task: Task, network: Network, pins: Plan) -> Problem:
-    capabilities = find_capabilities(job.worker, network, {*job.experiment.precisions, *pins.values()})
+def probe(job: Job, task: Task, networks: Sequence[Network], pins: Plan) -> Problem:
+    capabilities = find_capabilities(job.worker, networks[0], {*job.experiment.precisions, *pins.values()})
     budget = task.metric.budget(job.experiment)
     limits = [
         f"{n:g} {what}" for n, what in ((budget.loss, task.metric.name), (budget.latency_ms, "ms")) if n is not None
     ]
-    job.say(f"{len(network.layers)} layers, {len(task.samples)} images. Budget: {' and '.join(limits)}")
-    identity = identify(task, network, job.worker.info, capabilities, pins)
-    return Problem(task, network, pins, capabilities, budget, identity)
+    job.say(f"{len(networks[0].layers)} layers, {len(task.samples)} images. Budget: {' and '.join(limits)}")
+    identity = identify(task, networks[-1], job.worker.info, capabilities, pins)
+    return Problem(task, networks, pins, capabilities, budget, identity)
 
 
 def has_finished(job: Job, problem: Problem) -> bool:
@@ -94,11 +93,13 @@ def run_reference(job: Job, problem: Problem) -> tuple[Evaluator, StoredStudy, S
 
 def calibrate(job: Job, problem: Problem, study: Study, split: Split) -> tuple[QuantizationContext, bytes]:
     job.say(f"Resuming with {done} finished trials" if (done := len(study.trials())) else "Calibrating")
-    make = partial(job.table, problem.task, split, problem.network)
-    table = CalibrationTable.parse(content := study.once("table", make), "The study's calibration table")
+    make = partial(job.table, problem.task, split)
+    content = study.once("table", partial(make, problem.networks[0]))
+    table = CalibrationTable.parse(content, "The study's calibration table")
+    network = min(problem.networks, key=lambda form: len(form.layers.keys() ^ table.weight_levels.keys()))
     if job.worker.backend.scheme.bounded_pairs and table.saturates:  # a study of version 0.1
-        table = CalibrationTable.parse(content := make(), "The calibration table")
-    return job.context(equalize(problem.network, table.gains), table, problem.capabilities, problem.pins), content
+        table = CalibrationTable.parse(content := make(network), "The calibration table")
+    return job.context(equalize(network, table.gains), table, problem.capabilities, problem.pins), content
 
 
 def time_options(

@@ -44,6 +44,17 @@ def test_rules_apply_and_keep_the_function(body, weights, ops):
     assert relative_error(execute(context.network.serialize(), feed)[0], execute(model, feed)[0]) < 1e-5
 
 
+@pytest.mark.parametrize(("outputs", "splits"), [(8, True), (16, False)])
+def test_a_concat_is_split_where_that_copies_less_although_it_saves_few_multiplications(outputs, splits):
+    body = """a = Conv<strides=[2,2]>(x, w) u = Resize(a, , s) c = Concat<axis=1>(x, u) d = Conv(c, v) r = Relu(d)
+        y = Conv(r, large)"""
+    weights = {"w": (8, 8, 2, 2), "v": (outputs, 16, 1, 1), "large": (256, outputs, 5, 5), "s": TWICE}
+    model = parse("(float[1,8,8,8] x) => (float y)", body, **weights)
+    context, feed = laid_out(model, CPU)
+    assert ("Concat" not in {node.op for node in context.network.graph.nodes}) == splits
+    assert relative_error(execute(context.network.serialize(), feed)[0], execute(model, feed)[0]) < 1e-5
+
+
 def test_depthwise_layers_are_widened():
     body = "a = Conv(x, w) r = Relu(a) d = Conv<group=24>(r, k) y = Conv(d, v)"
     model = parse("(float[1,8,8,8] x) => (float y)", body, w=(24, 8, 1, 1), k=(24, 1, 3, 3), v=(8, 24, 1, 1))

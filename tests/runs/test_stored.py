@@ -11,8 +11,10 @@ import pytest
 
 import mpsearch
 from mpsearch.evaluate.worker import DeviceWorker
+from mpsearch.graph import rewrite
+from mpsearch.runs import steps
 from tests import scripted
-from tests.support import ROOT, cli, execute
+from tests.support import ROOT, cli, execute, parse
 
 
 @pytest.fixture(params=sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
@@ -52,3 +54,21 @@ def test_it_resumes_with_its_trials_on_the_runtime_that_made_it(stored, monkeypa
     assert [(trial.params, trial.values) for trial in result.study.trials][:3] == before
     assert len(result.trials) == 5 and not Path("run/previous").exists()
     assert result.summary["held_out_images"] == stored["held_out_images"]
+
+
+def test_a_run_that_left_a_concat_whole_resumes_and_takes_new_weights(small, monkeypatch):
+    body = """a = Conv<strides=[4,4]>(image, stem) b = Conv<strides=[2,2]>(a, w) u = Resize(b, , twice)
+        c = Concat<axis=1>(a, u) d = Conv(c, v) r = Relu(d) logits = Conv<pads=[4,4,4,4]>(r, large)"""
+    weights = {"stem": (8, 3, 4, 4), "w": (8, 8, 2, 2), "v": (8, 16, 1, 1), "large": (5, 8, 9, 9)}
+    signature, twice = "(float[1,3,128,160] image) => (float logits)", np.float32([1, 1, 2, 2])
+    for seed, name in enumerate(("model.onnx", "retrained.onnx")):
+        onnx.save(parse(signature, body, seed=seed, twice=twice, **weights), name)
+    experiment = small(data={"images": "images"}, max_miou_loss=0.5)
+    with monkeypatch.context() as released:
+        released.setattr(steps, "forms", lambda *given: rewrite.forms(*given)[-1:])
+        before = mpsearch.run(experiment, search={"trials": 1})
+    resumed = mpsearch.run(experiment, search={"trials": 2})
+    assert len(resumed.trials) == 2 and not Path("run/previous").exists()
+    assert len(resumed.best.plan) == len(before.best.plan) == 4
+    assert mpsearch.build("run/plan.yaml", "built", model="retrained.onnx").best.plan == resumed.best.plan
+    assert len(mpsearch.run(experiment, output="fresh", search={"trials": 1}).best.plan) == 5
