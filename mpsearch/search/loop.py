@@ -70,7 +70,8 @@ class Loop:
                 self.analyzer.cost_graph()  # before the turn below, since it takes one of its own
             with ExitStack() as turn:
                 turn.enter_context(study.exclusive())  # until the plan is stored, so that workers see each other's
-                trials, running = study.trials(handle), study.pending(handle, TrialState.RUNNING)
+                # In this order, a trial that ends between the two is still counted.
+                running, trials = study.pending(handle, TrialState.RUNNING), study.trials(handle)
                 retry = bool(study.pending(handle, TrialState.WAITING))
                 room = len(trials) + len(running) < settings.trials
                 thinking = time.monotonic()
