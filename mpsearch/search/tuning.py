@@ -1,4 +1,4 @@
-"""Chooses how layers without weights are written, by timing the model with each choice turned over.
+"""Chooses how layers are written, by timing the model with each choice turned over.
 
 Where builds are slow, choices that change different parts of the graph are turned over in one build, and each is
 judged by the kernels of its own part.
@@ -169,7 +169,7 @@ def tune_options(
     say: Callable[[str], None],
 ) -> list[str]:
     """They are timed on the plan that is likely to be fastest. Those for FP16 layers alone are timed on FP16."""
-    say("Timing the ways to write layers without weights")
+    say("Timing the ways to write the layers")
     plans, backend = uniform_plans(space), evaluator.worker.backend
     plan, floats = next(iter(plans.values())), plans.get("fp16")
     tuner = _Tuner(evaluator, context, plan)
