@@ -1,6 +1,6 @@
 """The last word: the short list is timed again and checked on images that the search never saw."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -30,7 +30,7 @@ class Checked:
 
     candidate: Candidate
     latency: Latency | None = None
-    loss: Loss | None = None  # on all images
+    loss: Loss | None = None  # on all images, unless the held-out ones have ruled it out
     held_out: Loss | None = None
     at_ends: Mapping[str, Loss] = field(default_factory=dict)  # of a shape range, on held-out images
     error: str | None = None
@@ -138,7 +138,8 @@ class _Final:
 
     def first_to_pass(self, ranked: Iterable[Candidate], budget: Budget | None) -> Outcome | None:
         for candidate in ranked:
-            result = self._check(candidate)
+            self._evaluator.worker.progress.say(f"Scoring {candidate.name}")
+            result = self._check(candidate, budget)
             if not result.losses or (budget and not result.accurate_enough(budget)):
                 self.rejected[candidate.name] = result
             elif outcome := self._crown(result):
@@ -147,15 +148,21 @@ class _Final:
 
     def nearest(self, budget: Budget) -> Outcome | None:
         """Of those that miss the budget."""
-        if not (scored := [result for result in self.rejected.values() if result.losses and not result.error]):
+        results = [self._check(result.candidate) for result in self.rejected.values() if not result.error]
+        if not (scored := [result for result in results if result.losses]):
             return None
         return self._crown(min(scored, key=lambda result: max(budget.used(loss, margin=0) for loss in result.losses)))
 
-    def _check(self, candidate: Candidate) -> Checked:
-        if (name := candidate.name) not in self._results:
-            latency = Latency.of(self._times[name])
-            self._results[name] = _score(self._evaluator, candidate, self._engines[name], latency, self._split)
-        return self._results[name]
+    def _check(self, candidate: Candidate, budget: Budget | None = None) -> Checked:
+        """The held-out images come first. If they miss this budget, the others are not run."""
+        evaluator, name = self._evaluator, candidate.name
+        if (result := self._results.get(name)) is None:
+            timed = Checked(candidate, Latency.of(self._times[name]))
+            result = _scored(_on_held_out, evaluator, timed, self._engines[name], self._split)
+        if not (result.error or result.loss) and (budget is None or result.accurate_enough(budget)):
+            result = _scored(_on_all, evaluator, result, self._engines[name], self._split)
+        self._results[name] = result
+        return result
 
     def _crown(self, result: Checked) -> Outcome | None:
         """Rejects it instead if it fails as it is examined."""
@@ -174,17 +181,31 @@ class _Final:
         )
 
 
-def _score(evaluator: Evaluator, candidate: Candidate, engine: EngineHandle, latency: Latency, split: Split) -> Checked:
-    everything = range(len(evaluator.task.samples))
-    unseen = split.held_out or everything
+def _on_held_out(evaluator: Evaluator, result: Checked, engine: EngineHandle, split: Split) -> Checked:
+    unseen = split.held_out or range(len(evaluator.task.samples))
+    records = evaluator.records(engine, split.held_out) if split.held_out else []
+    at_ends = {name: end.loss(unseen, end.records(engine, unseen)) for name, end in evaluator.ends.items()}
+    held_out = evaluator.loss(unseen, records) if split.held_out else None
+    return replace(result, held_out=held_out, at_ends=at_ends, records=records)
+
+
+def _on_all(evaluator: Evaluator, result: Checked, engine: EngineHandle, split: Split) -> Checked:
+    everything, known = range(len(evaluator.task.samples)), dict(zip(split.held_out, result.records, strict=True))
+    if rest := [index for index in everything if index not in known]:
+        known.update(zip(rest, evaluator.records(engine, rest), strict=True))
+    records = [known[index] for index in everything]
+    return replace(result, loss=evaluator.loss(everything, records), records=records)
+
+
+def _scored(
+    step: Callable[..., Checked], evaluator: Evaluator, result: Checked, engine: EngineHandle, split: Split
+) -> Checked:
     try:
-        records = evaluator.records(engine, everything)
-        at_ends = {name: end.loss(unseen, end.records(engine, unseen)) for name, end in evaluator.ends.items()}
+        result = step(evaluator, result, engine, split)
     except BuildError as error:
-        return Checked(candidate, latency, error=str(error))
-    held_out = evaluator.loss(unseen, [records[index] for index in unseen]) if split.held_out else None
-    result = Checked(candidate, latency, evaluator.loss(everything, records), held_out, at_ends, records=records)
-    return result if all(loss.is_finite for loss in result.losses) else Checked(candidate, latency, error=NOT_A_NUMBER)
+        return Checked(result.candidate, result.latency, error=str(error))
+    finite = all(loss.is_finite for loss in result.losses)
+    return result if finite else Checked(result.candidate, result.latency, error=NOT_A_NUMBER)
 
 
 def _examine(evaluator: Evaluator, result: Checked, engine: EngineHandle) -> Checked:

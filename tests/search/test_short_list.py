@@ -1,4 +1,6 @@
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +54,7 @@ def test_a_reserve_is_built_only_when_the_faster_plan_fails(small, tuned, monkey
     assert summary["best"]["name"] == winner
     assert ("safe" in built) == (winner == "safe")
     assert [row["name"] for row in summary["rejected"]] == (["fast"] if winner == "safe" else [])
+    assert summary["best"]["images"] == 18
+    for row in summary["rejected"]:  # the held-out images were enough
+        assert row["images"] is None and row["held_out"]["miou_loss"] > budget
+        assert re.search(r"fast, which lost [\d.]+ on held-out images[,.]", Path("run/report.html").read_text())
