@@ -131,7 +131,8 @@ class Evaluator:
         finish: bool,
     ) -> Measurement:
         """Latency is the ratio to FP32, round by round, times `baseline_ms`: the machine's drift cancels, and
-        trials compare across hours and workers. With `finish`, scoring goes on although the verdict is clear."""
+        trials compare across hours and workers. With `finish`, a clear verdict ends the scoring only at the last
+        checkpoint."""
         with self.build(context, plan, f"a trial of {describe(plan.counts())}") as engine:
             kernels = engine.do(jobs.kernels, self.task.feed)
             evaluators = [self, *(self.ends[name] for name in self.task.resized_ends)]
@@ -147,8 +148,9 @@ class Evaluator:
                     if end < len(indices):  # a score may need more images than these
                         continue
                     raise BuildError(NOT_A_NUMBER)
-                hopeless = not finish and budget.hopeless(loss)
-                if hopeless or budget.negligible(loss) or (not finish and end >= FOR_A_PASS and budget.ample(loss)):
+                may_stop = not finish or end == CHECKPOINTS[-1]
+                hopeless = may_stop and budget.hopeless(loss)
+                if hopeless or budget.negligible(loss) or (may_stop and end >= FOR_A_PASS and budget.ample(loss)):
                     break
             own, baseline = self.worker.time([engine, self.baseline], self.task.feed, TRIAL_ROUNDS)
         latency = Latency.of(own / baseline * baseline_ms)

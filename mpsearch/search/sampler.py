@@ -19,6 +19,7 @@ from mpsearch.evaluate.budget import MARGIN, Budget, Loss
 from mpsearch.search.analyzer import SensitivityAnalyzer
 from mpsearch.search.predict import LatencyModel, fit_noise
 from mpsearch.search.program import solve
+from mpsearch.search.short_list import NEAR_TIE
 from mpsearch.search.space import uniform_plans
 from mpsearch.search.states import Goal, Purpose
 from mpsearch.search.trial import Trial, measured, parameter
@@ -103,7 +104,10 @@ class GuidedSampler(optuna.samplers.BaseSampler):
 
     def _for_loss(self, latency: LatencyModel, trials: Sequence[Trial], running: Sequence[Plan]) -> Proposal | None:
         budget, known = self._budget, measured(trials)
-        best = next(((trial, measurement) for trial, measurement in known if trial.passes(budget)), None)
+        passing = [(trial, measurement) for trial, measurement in known if trial.passes(budget)]
+        best = next(iter(passing), None)
+        # The fastest of these may owe its place to a lucky timing, so a new plan has to promise more than any of them.
+        ties = [latency.predict(t.plan) for t, m in passing if m.latency.ms <= NEAR_TIE * passing[0][1].latency.ms]
         purpose = Purpose(Goal.BUDGET, str(budget))
         misses = [t for t in trials if t.purpose == purpose and (best is None or t.number > best[0].number)]
         settled = {trial.plan: trial for trial in trials if not self._worth_finishing(trial)}
@@ -112,8 +116,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         worth = WORTH_A_TRIAL * max(1, sum(trial.purpose == purpose for trial in trials) - 1)
         for _ in range(8 if len(misses) < PATIENCE else 0):
             plan = self._solve(latency, trials, running, aim)
-            gain = latency.predict(best[0].plan) - latency.predict(plan) if best and plan else None
-            if plan is None or (best and gain is not None and gain < worth * best[1].latency.ms):
+            if plan is None or (best and min(ties) - latency.predict(plan) < worth * best[1].latency.ms):
                 break
             if plan not in settled and self._survives_screen(plan, trials):
                 return Proposal(plan, purpose)
