@@ -38,6 +38,11 @@ def forms(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -
     return [whole] if split is whole else [split, whole]
 
 
+def form_with(layers: Collection[str], among: Sequence[Network]) -> Network:
+    """The form that something stored was made for, by the layers that it names."""
+    return min(among, key=lambda form: len(form.layers.keys() ^ layers))
+
+
 def _apply(rules: Sequence[Rule], network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> Network:
     faulty: set[tuple[int, str]] = set()
 

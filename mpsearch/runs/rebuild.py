@@ -24,7 +24,7 @@ from mpsearch.graph.network import Network, annotate
 from mpsearch.graph.pixel_input import as_pixels, source_signature
 from mpsearch.graph.prepare import run_fp32
 from mpsearch.graph.prequantized import KnownScales
-from mpsearch.graph.rewrite import forms
+from mpsearch.graph.rewrite import form_with, forms
 from mpsearch.graph.source import load_source
 from mpsearch.progress import Progress
 from mpsearch.quantize.equalize import equalize
@@ -76,8 +76,7 @@ def rebuild(
             pins = match(experiment.pin, network.nodes, network.layers)
             if experiment.search.rewrite:
                 feed = random_feed(network.inputs)
-                rewritten = forms(network, pins, feed, run_fp32(network, feed))
-                network = min(rewritten, key=lambda form: len(form.layers.keys() ^ tried.keys()))
+                network = form_with(tried, forms(network, pins, feed, run_fp32(network, feed)))
         wanted: Layers = {}
         for patterns in (pins if plain_won else saved.plan.layers, tried, changes):
             wanted |= match(patterns, network.nodes, network.layers)

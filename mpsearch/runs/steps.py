@@ -15,7 +15,7 @@ from mpsearch.evaluate.task import Task, load_task
 from mpsearch.evaluate.worker import DeviceWorker
 from mpsearch.files import digest
 from mpsearch.graph.network import Network
-from mpsearch.graph.rewrite import forms
+from mpsearch.graph.rewrite import form_with, forms
 from mpsearch.graph.source import load_source
 from mpsearch.quantize.capabilities import Capabilities
 from mpsearch.quantize.context import QuantizationContext
@@ -96,7 +96,7 @@ def calibrate(job: Job, problem: Problem, study: Study, split: Split) -> tuple[Q
     make = partial(job.table, problem.task, split)
     content = study.once("table", partial(make, problem.networks[0]))
     table = CalibrationTable.parse(content, "The study's calibration table")
-    network = min(problem.networks, key=lambda form: len(form.layers.keys() ^ table.weight_levels.keys()))
+    network = form_with(table.weight_levels, problem.networks)
     if job.worker.backend.scheme.bounded_pairs and table.saturates:  # a study of version 0.1
         table = CalibrationTable.parse(content := make(network), "The calibration table")
     return job.context(equalize(network, table.gains), table, problem.capabilities, problem.pins), content
