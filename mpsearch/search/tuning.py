@@ -42,10 +42,12 @@ def _as_written(backend: Backend, context: QuantizationContext, plan: Plan) -> d
     return written
 
 
-def regions(backend: Backend, context: QuantizationContext, plan: Plan) -> dict[str, set[str]]:
-    """For each option that changes this plan's graph, the units whose time it may change."""
+def regions(
+    backend: Backend, context: QuantizationContext, plan: Plan, options: Collection[str]
+) -> dict[str, set[str]]:
+    """For each of the options that changes this plan's graph, the units whose time it may change."""
     usual, found = _as_written(backend, context, plan), {}
-    for option in backend.options_for(context.network):
+    for option in options:
         other = _as_written(backend, context.with_options(context.capabilities.options ^ {option}), plan)
         if changed := {unit for unit in context.units if usual.get(unit) != other.get(unit)}:
             found[option] = changed.union(*(context.fed_by[unit] + context.feeds[unit] for unit in changed))
@@ -104,8 +106,7 @@ class _Tuner:
 
     def tune(self, options: Collection[str]) -> None:
         backend = self._evaluator.worker.backend
-        parts = regions(backend, self.context, self.plan) if backend.slow_builds else {}
-        parts = {option: part for option, part in parts.items() if option in options}
+        parts = regions(backend, self.context, self.plan, options) if backend.slow_builds else {}
         for group in grouped(parts) if backend.slow_builds else [[option] for option in options]:
             try:
                 challenges = [self.promising(group, parts) if len(group) > 1 else group]

@@ -153,7 +153,7 @@ def test_exact_pixels_are_an_option_that_is_timed_beside_others():
         model = onnx.load_from_string(spec_of(context.with_options(options), plan).model)
         assert ("Pad" in {node.op_type for node in model.graph.node}) == restored
         assert relative_error(execute(model, feed, optimize=False)[0], expected) < 0.06
-    parts = regions(WEAK.policy, context, plan)
+    parts = regions(WEAK.policy, context, plan, WEAK.policy.options_for(context.network))
     assert parts[ROUND_PIXELS] == {"Conv_0", "Conv_1"}
     assert "int8 Add" not in parts
     assert grouped({"a": {"1", "2"}, "b": {"2"}, "c": {"3"}}) == [["a", "c"], ["b"]]
