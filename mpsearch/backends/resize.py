@@ -48,17 +48,17 @@ def _matrix(node: gs.Node, axis: int) -> np.ndarray:
     return resized if axis == 2 else resized.T
 
 
-def by_matmul(
-    editor: Editor, original: gs.Node, source: gs.Tensor, into: gs.Variable, dtype: type, *, dense: bool
-) -> None:
-    """A GPU takes the whole matrices (`dense`), and the width last, which is one large product. A CPU takes the width
-    first, while the image is still short, and then makes each block of rows from the few that it needs."""
+def by_dense_matmul(editor: Editor, original: gs.Node, source: gs.Tensor, into: gs.Variable, dtype: type) -> None:
+    """For a GPU: the whole matrices, and the width last, which is one large product."""
+    tall = editor.op(original.name, "MatMul", np.ascontiguousarray(_matrix(original, 2), dtype), source)
+    editor.op(original.name, "MatMul", tall, np.ascontiguousarray(_matrix(original, 3).T, dtype), into=into)
+
+
+def by_block_matmul(editor: Editor, original: gs.Node, source: gs.Tensor, into: gs.Variable, dtype: type) -> None:
+    """For a CPU: the width first, while the image is still short, and then each block of rows from the few that it
+    needs."""
     name, (_, channels, _, width) = original.name, original.inputs[0].shape
     rows = _matrix(original, 2)
-    if dense:
-        tall = editor.op(name, "MatMul", np.ascontiguousarray(rows, dtype), source)
-        editor.op(name, "MatMul", tall, np.ascontiguousarray(_matrix(original, 3).T, dtype), into=into)
-        return
     if width <= MAX_DENSE_WIDTH or original.inputs[0].shape[0] is None:
         wide = editor.op(name, "MatMul", source, np.ascontiguousarray(_matrix(original, 3).T, dtype))
     else:

@@ -18,7 +18,7 @@ class FloatWriter:
     """Edits a copy of the graph node by node. A tensor's own name always stands for its FP32 value, so outputs and
     control flow need no care; casts that nothing reads are cleaned away."""
 
-    dense_resize = True  # whether a Resize by matmul takes its whole matrix
+    resize_by_matmul = staticmethod(resize.by_dense_matmul)
 
     def __init__(self, context: QuantizationContext, placement: Placement) -> None:
         self.context, self.placement, self.scales = context, placement, context.scales
@@ -80,4 +80,4 @@ class FloatWriter:
             resize.channels_last(self.editor, node)
         elif f"{'output' if node.name in self.context.decoding else 'inner'} resize by matmul" in options:
             source, dtype = node.inputs[0], DTYPES[self.placement.float_types[node.name]]
-            resize.by_matmul(self.editor, original, source, self.editor.remove(node), dtype, dense=self.dense_resize)
+            self.resize_by_matmul(self.editor, original, source, self.editor.remove(node), dtype)

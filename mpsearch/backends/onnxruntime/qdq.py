@@ -39,7 +39,7 @@ def _pools_as_convolution(node: gs.Node) -> bool:
 
 
 class UnsignedWriter(FloatWriter):
-    dense_resize = False
+    resize_by_matmul = staticmethod(resize.by_block_matmul)
 
     def __init__(self, context: QuantizationContext, placement: Placement) -> None:
         super().__init__(context, placement)
