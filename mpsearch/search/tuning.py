@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from mpsearch.backends.backend import Backend
-from mpsearch.config.plan import Plan
+from mpsearch.config.plan import Plan, describe
 from mpsearch.errors import BuildError
 from mpsearch.evaluate import jobs
 from mpsearch.evaluate.attribution import unit_named, units_of
@@ -69,7 +69,7 @@ def grouped(parts: Mapping[str, set[str]]) -> list[list[str]]:
 class _Tuner:
     def __init__(self, evaluator: Evaluator, context: QuantizationContext, plan: Plan) -> None:
         self._evaluator, self.context, self.plan = evaluator, context, plan
-        self.current = self._build(context, "the usual options")
+        self.current = self._build(context, f"{describe(plan.counts())} with the usual options")
 
     def _build(self, context: QuantizationContext, label: str) -> EngineHandle:
         worker = self._evaluator.worker
