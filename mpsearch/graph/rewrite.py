@@ -10,10 +10,11 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from mpsearch.graph import weights
-from mpsearch.graph.editor import TO_NCHW, TO_NHWC, Editor, constant, ints, producer, scalar
+from mpsearch.graph.editor import TO_NCHW, Editor, constant, producer, scalar
 from mpsearch.graph.network import Feed, Network, annotate
 from mpsearch.graph.padding import pad_depthwise
 from mpsearch.graph.prepare import difference
+from mpsearch.graph.tokens import linear_as_conv, patches_as_matmul, tokens_last
 from mpsearch.graph.upsampling import conv_before_resize
 
 logger = logging.getLogger(__name__)
@@ -28,14 +29,15 @@ def rewrite(network: Network, keep: Collection[str], feed: Feed, expected: Feed)
 
 
 def forms(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -> list[Network]:
-    """The rewritten model, and then with the Concats left whole that stored runs may have whole.
+    """The rewritten model, and then the form with fewer rewrites that stored runs may have.
 
     Stored studies are found by the nodes of the last form, so the rules that make it cannot change."""
     rules: list[Rule] = [_flush_tiny_weights, _same_size_resize, _empty_mask, _softmax_guard, _hard_swish, _fold_affine]
-    rules += [_tokens_last, partial(conv_before_resize, network=network, to_copy_less=False)]
+    rules += [tokens_last, partial(conv_before_resize, network=network, to_copy_less=False)]
     whole = _apply([*rules, _merge_linear, pad_depthwise], network, keep, feed, expected)
-    split = _apply([partial(conv_before_resize, network=whole, to_copy_less=True)], whole, keep, feed, expected)
-    return [whole] if split is whole else [split, whole]
+    rules = [partial(conv_before_resize, network=whole, to_copy_less=True), linear_as_conv, patches_as_matmul]
+    best = _apply([*rules, _merge_linear], whole, keep, feed, expected)
+    return [whole] if best is whole else [best, whole]
 
 
 def form_with(layers: Collection[str], among: Sequence[Network]) -> Network:
@@ -183,20 +185,6 @@ def _fold_affine(editor: Editor, node: gs.Node) -> bool:
         editor, layer, matrix * factors.reshape(*matrix.shape[:2], 1, 1), weights.bias(layer) * factors + shift.ravel()
     )
     x.inputs[0].outputs[0] = editor.remove(node)
-    return True
-
-
-def _tokens_last(editor: Editor, node: gs.Node) -> bool:
-    """Transformers flatten an image and then transpose it. The other way round, the transpose cancels with the one
-    that a channels-last convolution needs."""
-    if node.op != "Transpose" or list(node.attrs.get("perm", ())) != [0, 2, 1]:
-        return False
-    reshape = editor.private_producer(node.inputs[0], "Reshape")
-    image, flat = (reshape.inputs[0].shape, node.inputs[0].shape) if reshape else (None, None)
-    if not reshape or not image or not flat or len(image) != 4 or image[:2] != flat[:2] or image[1] is None:
-        return False
-    last = editor.op(node.name, "Transpose", reshape.inputs[0], perm=TO_NHWC)
-    editor.op(node.name, "Reshape", last, ints(0, -1, image[1]), into=editor.remove(node))
     return True
 
 
