@@ -17,6 +17,7 @@ class Profile:
     ms: dict[str, float]  # by unit, with the copies and changes of layout that are made for it
     conversions_ms: float
     crossing_ms: float | None = None  # the conversions that are in no unit's time: mostly to and from 8 bits
+    shortest_ms: float = 0.0  # of any kernel: about what a GPU takes to start one, however little it does
 
 
 def unit_named(name: str, context: QuantizationContext) -> str | None:
@@ -71,4 +72,5 @@ def attribute(kernels: Sequence[Kernel], context: QuantizationContext, total_ms:
         for name in () if kernel.conversion else layers:  # a layer may be a product and pointwise steps around it
             cores[name] = max(cores.get(name, kernel), kernel, key=lambda k: (k.multiplies, k.ms or 0))
     built = {name: kernel.precision for name, kernel in cores.items() if kernel.precision}
-    return Profile(built, dict(times), conversions, crossing)
+    shortest = min((kernel.ms for kernel in kernels if kernel.ms), default=0)
+    return Profile(built, dict(times), conversions, crossing, scale * shortest)

@@ -63,9 +63,8 @@ class LayerReasons:
             return context.obstacle(name, "int8") or "INT8 is not in `precisions`"
         share = sum(self._noise[term] for term in cost_graph.terms[name, "int8"]) ** 0.5
         saving = self._latency.cost(name, precision) - self._latency.cost(name, "int8")
-        converting = self._latency.per_value * sum(
-            edge.size for edge in cost_graph.edges if name in (edge.source, *edge.readers)
-        )
+        edges = [edge for edge in cost_graph.edges if name in (edge.source, *edge.readers)]
+        converting = sum(map(self._latency.conversion, edges))
         share = 0 if self._by_latency else share
         if share < NOISY and saving <= 0:
             return "INT8 is no faster for it"

@@ -69,34 +69,40 @@ class CostGraph:
         precisions = self.context.place(plan).precisions
         return {term for name in self.choices for term in self.terms.get((name, precisions[name]), ())}
 
-    def converted(self, precisions: Mapping[str, Precision]) -> int:
-        """How many values change between 8 bits and float."""
-        total = 0
+    def converted(self, precisions: Mapping[str, Precision]) -> list[Edge]:
+        """The tensors that change between 8 bits and float."""
+        found = []
         for edge in self.edges:
             source, *readers = (
                 name is not None and precisions[name] in EIGHT_BIT for name in (edge.source, *edge.readers)
             )
-            total += edge.size * ((not source and any(readers)) or (source and edge.both_ways and not all(readers)))
-        return total
+            if (not source and any(readers)) or (source and edge.both_ways and not all(readers)):
+                found.append(edge)
+        return found
 
 
 class LatencyModel:
-    """Each unit's time in each precision, and a price for each value converted, from the trials' profiles."""
+    """Each unit's time in each precision, and the price of a conversion, from the trials' profiles."""
 
     def __init__(self, cost_graph: CostGraph, trials: Sequence[tuple[Plan, Measurement]]) -> None:
         self._cost_graph = cost_graph
         seen = defaultdict(list)
-        converted, spent = 0, 0.0
+        converted, spent = list[Edge](), 0.0
         for plan, measurement in trials:
             precisions = cost_graph.context.place(plan).precisions
             for name in cost_graph.choices:
                 seen[name, precisions[name]].append(measurement.profile.ms.get(name, 0.0))
-            if count := cost_graph.converted(precisions):
+            if edges := cost_graph.converted(precisions):
                 profile = measurement.profile
-                converted += count
+                converted += edges
                 spent += profile.conversions_ms if profile.crossing_ms is None else profile.crossing_ms
         self._ms = {key: float(np.median(times)) for key, times in seen.items()}
-        self.per_value = spent / max(converted, 1)
+        shortest = min((found.profile.shortest_ms for _, found in trials), default=0)
+        self._per_kernel = min(shortest, spent / max(len(converted), 1))
+        self._per_value = (spent - self._per_kernel * len(converted)) / max(sum(edge.size for edge in converted), 1)
+
+    def conversion(self, edge: Edge) -> float:
+        return self._per_kernel + self._per_value * edge.size
 
     def cost(self, name: str, precision: Precision) -> float:
         if (name, precision) in self._ms:
@@ -118,7 +124,7 @@ class LatencyModel:
             self.cost(f, "int8") if precisions[f] == "int8" else self.float_cost(f)
             for f in cost_graph.context.followers
         )
-        return layers + followers + self.per_value * cost_graph.converted(precisions)
+        return layers + followers + sum(map(self.conversion, cost_graph.converted(precisions)))
 
 
 def fit_noise(cost_graph: CostGraph, observed: Sequence[tuple[Plan, float]]) -> dict[Term, float]:

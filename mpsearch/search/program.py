@@ -84,7 +84,7 @@ def solve(
         return [((name, p), 1) for p in cost_graph.choices.get(name or "", ()) if p in EIGHT_BIT]
 
     for number, edge in enumerate(cost_graph.edges):
-        program.costs["conversion", number] = latency.per_value * edge.size
+        program.costs["conversion", number] = latency.conversion(edge)
         for reader in edge.readers:
             program.at_most(eight(reader), [*eight(edge.source), (("conversion", number), 1)])
             if edge.both_ways:

@@ -19,7 +19,7 @@ MAX_PARAMETER = 512  # characters in Optuna's column
 # The keys of a stored measurement. Renaming a field must not rename these.
 STORED = {
     "latency": ("ms", "low", "high"),
-    "profile": ("built", "ms", "conversions_ms", "crossing_ms"),
+    "profile": ("built", "ms", "conversions_ms", "crossing_ms", "shortest_ms"),
     "loss": (
         *("value", "low", "high", "error", "images", "outputs", "label_free", "with_masks", "score", "fp32_score"),
         *(key + end for key in ("worst_class", "any_class", "class_share", "values") for end in ("", "_error")),

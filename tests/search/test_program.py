@@ -1,6 +1,7 @@
 """The integer program is checked against trying every plan."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def invented(seed, capabilities):
     trials = []
     for precision, plan in uniform_plans(space).items():
         times = {name: random.uniform(0.1, 1) * (1 if precision == "fp32" else 0.5) for name in context.units}
-        trials.append((plan, Measurement(Latency(1, 1, 1), Loss(0, 0, 0, 0, 1), Profile({}, times, 0.3))))
+        trials.append((plan, Measurement(Latency(1, 1, 1), Loss(0, 0, 0, 0, 1), Profile({}, times, 0.3, 0.3, 0.01))))
     return cost_graph, LatencyModel(cost_graph, trials)
 
 
@@ -48,6 +49,13 @@ def test_it_finds_the_fastest_plan_under_the_cap(seed, capabilities):
     assert best in allowed
     assert latency.predict(best) == pytest.approx(min(map(latency.predict, allowed)), rel=0.01)
     assert solve(cost_graph, latency, cost_graph.noise, cap, taken=[best]) != best
+
+
+def test_a_conversion_costs_a_kernel_however_small_its_tensor_and_all_cost_what_was_measured():
+    cost_graph, latency = invented(0, GPU)
+    edges = cost_graph.converted(cost_graph.context.place(uniform_plans(cost_graph.space)["int8"]).precisions)
+    assert sum(map(latency.conversion, edges)) == pytest.approx(0.3)
+    assert latency.conversion(replace(edges[0], size=0)) == 0.01
 
 
 def test_the_noise_model_follows_the_trials():
