@@ -35,8 +35,14 @@ def forms(network: Network, keep: Collection[str], feed: Feed, expected: Feed) -
     rules: list[Rule] = [_flush_tiny_weights, _same_size_resize, _empty_mask, _softmax_guard, _hard_swish, _fold_affine]
     rules += [tokens_last, partial(conv_before_resize, network=network, to_copy_less=False)]
     whole = _apply([*rules, _merge_linear, pad_depthwise], network, keep, feed, expected)
+
+    def merge_into_new(editor: Editor, node: gs.Node) -> bool:
+        """`form_with` needs each form to have a layer with a name of its own."""
+        first = producer(node.inputs[0]) if node.inputs else None
+        return first is not None and first.name not in whole.nodes and _merge_linear(editor, node)
+
     rules = [partial(conv_before_resize, network=whole, to_copy_less=True), linear_as_conv, patches_as_matmul]
-    best = _apply([*rules, _merge_linear], whole, keep, feed, expected)
+    best = _apply([*rules, merge_into_new], whole, keep, feed, expected)
     return [whole] if best is whole else [best, whole]
 
 
