@@ -89,3 +89,14 @@ def random_graph(seed):
         x = blocks[block](x, channels)
     lines.append(f"y = Identity({up(conv(x, channels, 4, 1), 'linear')})")
     return parse(f"(float[{random.integers(1, 3)},3,16,16] x) => (float y)", "\n".join(lines), seed=seed, **weights)
+
+
+def folded_skips(share, attributes="pads=[1,1,1,1]", layers=4):
+    """Blocks as RepVGG deploys them. `share` times the identity lies in small weights, with unequal channels."""
+    random, weights, lines = np.random.default_rng(0), {}, ["c0 = Conv(x, stem) x0 = Relu(c0)"]
+    for n in range(layers):
+        weights[f"w{n}"] = random.normal(0, 0.01, (32, 32, 3, 3)).astype("f")
+        weights[f"w{n}"][:, :, 1, 1] += share * np.diag(random.uniform(0.95, 1.05, 32))
+        lines.append(f"c{n + 1} = Conv<{attributes}>(x{n}, w{n}) x{n + 1} = Relu(c{n + 1})")
+    body = f"{' '.join(lines)} y = Conv(x{layers}, head)"
+    return parse("(float[1,32,32,32] x) => (float y)", body, stem=(32, 32, 1, 1), head=(8, 32, 1, 1), **weights)

@@ -27,7 +27,7 @@ from mpsearch.graph.network import Network
 from mpsearch.graph.rewrite import rewrite
 from mpsearch.graph.source import load_source
 from mpsearch.quantize.calibrate import calibrate
-from mpsearch.quantize.capabilities import Capabilities, QuantizerConfig, Scheme
+from mpsearch.quantize.capabilities import UNFOLD_SKIPS, Capabilities, QuantizerConfig, Scheme
 from mpsearch.quantize.context import QuantizationContext
 from mpsearch.quantize.equalize import equalize
 from mpsearch.quantize.scales import Scales
@@ -81,8 +81,11 @@ def losses(name: str, task: Task, network: Network, table: CalibrationTable) -> 
         "no weight correction": all_int8(network, table_of(task, network, correct_weights=False), CPU),
         "no exact pixels": all_int8(network, table_of(task, network, exact_pixels=False), CPU),
         **{f"{method} ranges": all_int8(network, table, CPU, method) for method in ("minmax", "percentile", "entropy")},
-        "TensorRT graph": all_int8(network, table_of(task, network, paired=False), TENSORRT),
+        "TensorRT graph": all_int8(network, unpaired := table_of(task, network, paired=False), TENSORRT),
     }
+    unfolded = all_int8(network, unpaired, replace(TENSORRT, options=TENSORRT.options | {UNFOLD_SKIPS}))
+    if unfolded != models["TensorRT graph"]:
+        models["TensorRT graph, skips unfolded"] = unfolded
     for method in ("entropy", "max") if "MODELOPT_PYTHON" in os.environ and name in referee.MODELS else ():
         path, _ = make_peer(f"modelopt-{method}", name, os.environ["MODELOPT_PYTHON"])
         models[f"ModelOpt {method}"] = onnx.load(path).SerializeToString()

@@ -34,6 +34,7 @@ class Backend(ABC):
     off_by_default: ClassVar[frozenset[str]] = frozenset()
     only_in_fp16: ClassVar[frozenset[str]] = frozenset()
     noisy: ClassVar[tuple[str, ...]] = ()  # options whose rounding can cost more of the budget than they are worth
+    quiet: ClassVar[tuple[str, ...]] = ()  # options that cost time, and are taken only for the noise that they spare
 
     @abstractmethod
     def configs(self, precision: Precision, kind: Kind) -> list[QuantizerConfig]:

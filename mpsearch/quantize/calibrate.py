@@ -21,8 +21,9 @@ from mpsearch.quantize.equalize import (
     equalize,
     token_candidates,
 )
+from mpsearch.quantize.identity import holds_skip, identity
 from mpsearch.quantize.pixels import Pixels, may_read_pixels
-from mpsearch.quantize.table import UNSTRETCHED, CalibrationTable
+from mpsearch.quantize.table import UNFOLDED, UNSTRETCHED, CalibrationTable
 
 PEAK_IMAGES = 32  # gains need only rough ranges
 
@@ -38,7 +39,7 @@ def cached_table(
 ) -> bytes:
     """The key covers all that the table depends on. The method is not in it: one table serves all four."""
     key = digest(
-        [FORMAT_VERSION, UNSTRETCHED, ACTIVATIONS],
+        [FORMAT_VERSION, UNSTRETCHED, UNFOLDED, ACTIVATIONS],
         network.serialize(),
         [entry.shape.opt for entry in network.inputs],
         samples.identity(indices),
@@ -84,7 +85,12 @@ def calibrate(
             if wanted and (pixels := Pixels.find(np.concatenate(found.pictures[node.inputs[0].name]))):
                 table.pixel_grids[name] = np.array([pixels.steps, pixels.centres])
             moments = found.moments[node.inputs[0].name, weights.channel_axis(node)]
-            for key in (name, name + UNSTRETCHED) if name in table.pixel_grids else (name,):
+            keys = [name]
+            if name in table.pixel_grids:
+                keys.append(name + UNSTRETCHED)
+            elif free and not paired and holds_skip(node):  # a CPU cannot fuse the skip
+                keys.append(name + UNFOLDED)
+            for key in keys:
                 given = known.weights.get(name)
                 _round(table, key, node, moments, given, paired=paired, correct=settings.correct_weights)
     return table
@@ -107,6 +113,9 @@ def _round(
     if pixels := table.pixels(key):
         matrix, mean = matrix * pixels.stretch[:, None], mean / pixels.stretch
         covariance = None if covariance is None else covariance / np.outer(pixels.stretch, pixels.stretch)
+    signal = max(rounding.output_power(matrix, kernel, covariance), 1e-30)
+    if key.endswith(UNFOLDED):
+        matrix = matrix - identity(matrix)
     scales = rounding.weight_scales(matrix, paired=paired)
     if given and len(given) in (1, len(scales)) and min(given) > 0:
         own = np.broadcast_to(np.array(given, np.float32), scales.shape)
@@ -119,8 +128,6 @@ def _round(
     levels = levels.astype(np.int8)
     error = rounding.in_steps(levels - steps, 1 / scales)
     table.weight_levels[key], table.weight_scales[key] = levels, scales
-    table.weight_noise[key] = np.array(
-        rounding.output_power(error, kernel, covariance) / max(rounding.output_power(matrix, kernel, covariance), 1e-30)
-    )
+    table.weight_noise[key] = np.array(rounding.output_power(error, kernel, covariance) / signal)
     if correct:
         table.input_means[key] = mean.astype(np.float32)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 ROUND_PIXELS = "round pixels"  # an option: like any other tensor, which loses a little and spares restoring them
 ROUND_DEPTHWISE = "round depthwise outputs"  # an option: TensorRT 8 runs a depthwise layer in FP16 if it writes floats
+UNFOLD_SKIPS = "unfold skips"  # an option: see identity.py
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from mpsearch.config.plan import EIGHT_BIT, Precision
 from mpsearch.data.outputs import decoding
 from mpsearch.graph import weights
 from mpsearch.graph.editor import activations, captured, is_float, producer, scalar
-from mpsearch.quantize.capabilities import ROUND_DEPTHWISE, ROUND_PIXELS, Capabilities, QuantizerConfig
+from mpsearch.quantize.capabilities import ROUND_DEPTHWISE, ROUND_PIXELS, UNFOLD_SKIPS, Capabilities, QuantizerConfig
 from mpsearch.quantize.scales import FP16_MAX, SMALLEST_FP16, Scales
 
 HEADROOM = 1.25  # other images reach further than the calibration images did
@@ -47,7 +47,8 @@ class QuantizationContext:
         self._given, self.capabilities, self.network = scales, capabilities, scales.network
         self.scheme = capabilities.policy.scheme
         rounds_pixels = ROUND_PIXELS in capabilities.options or not self.scheme.exact_pixels
-        self.scales = scales.rounding_pixels if rounds_pixels else scales
+        scales = scales.rounding_pixels if rounds_pixels else scales
+        self.scales = scales.unfolding_skips if UNFOLD_SKIPS in capabilities.options else scales
         nodes = self.network.nodes
         self.tails = {name: tail for name, node in nodes.items() if (tail := self._tail(node))}
         self.unit_of = {name: name for name in nodes} | {tail.name: name for name, tail in self.tails.items()}

@@ -16,6 +16,7 @@ from scipy.sparse.csgraph import connected_components
 from mpsearch.graph import weights
 from mpsearch.graph.editor import activations, constant, producer
 from mpsearch.graph.network import Network
+from mpsearch.quantize.identity import best_share, may_hold_skip
 from mpsearch.quantize.scales import FP16_MAX
 
 STRENGTH = 0.75  # below 1, since a channel's range on a few images is only an estimate
@@ -136,6 +137,15 @@ def choose_gains(network: Network, peaks: Mapping[str, np.ndarray]) -> dict[str,
         np.maximum.at(fill, group[ids[name]], np.nan_to_num(peaks[name] / tops[families[name]], nan=1))
     gain = np.where(fill > 0, np.minimum(np.maximum(fill, 1e-30) ** -STRENGTH, MAX_GAIN), 1)
     gain[group[0]] = 1
+
+    # A family can take one more factor as a whole. It brings a skip that is folded into its layer to 1.
+    for node in filter(may_hold_skip, network.graph.nodes):
+        source, result = (tensors[0].name for tensors in (node.inputs, node.outputs))
+        if source in ids and result in ids and families[source] != families[result]:
+            ratios = np.outer(gain[group[ids[result]]], 1 / gain[group[ids[source]]])
+            if share := best_share(weights.matrix(node) * ratios[:, :, None]):
+                members = np.concatenate([group[ids[name]] for name in ids if families[name] == families[result]])
+                gain[members] /= 1 if group[0] in members else share
     return {
         name: gain[group[channels]].astype(np.float32)
         for name, channels in ids.items()

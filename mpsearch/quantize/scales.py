@@ -16,7 +16,8 @@ from mpsearch.graph.network import Network
 from mpsearch.quantize import rounding
 from mpsearch.quantize.capabilities import QuantizerConfig, Scheme
 from mpsearch.quantize.histogram import Range
-from mpsearch.quantize.table import CalibrationTable
+from mpsearch.quantize.identity import identity
+from mpsearch.quantize.table import UNFOLDED, CalibrationTable
 
 FP8_MAX, FP16_MAX = 448, 65504
 SMALLEST_FP16 = 2**-14  # that kernels do not flush to zero
@@ -57,6 +58,7 @@ class RoundedWeights:
 class Scales:
     def __init__(self, network: Network, table: CalibrationTable, settings: Calibration, scheme: Scheme) -> None:
         self.network, self.table, self.settings, self.scheme = network, table, settings, scheme
+        self.unfolded: frozenset[str] = frozenset()  # the layers whose weights leave their skip to an Add
         self._tensors = network.graph.tensors()
         self._ranges: dict[str, Range] = {}
         self._rounded: dict[tuple[str, Precision, QuantizerConfig], RoundedWeights] = {}
@@ -64,6 +66,13 @@ class Scales:
     @cached_property
     def rounding_pixels(self) -> "Scales":
         return Scales(self.network, self.table.rounding_pixels(), self.settings, self.scheme)
+
+    @cached_property
+    def unfolding_skips(self) -> "Scales":
+        table, layers = self.table.swapped(UNFOLDED)
+        scales = Scales(self.network, table, self.settings, self.scheme)
+        scales.unfolded = layers
+        return scales
 
     def _known(self, name: str) -> Range | None:
         low, high = self.table.known_ranges.get(name, (0, 0))
@@ -170,6 +179,8 @@ class Scales:
         matrix, bias = weights.matrix(node), weights.bias(node)
         if pixels := self.table.pixels(node.name):
             matrix = matrix * pixels.stretch[:, None]
+        if node.name in self.unfolded:
+            matrix = matrix - identity(matrix)
         levels, scales = self.table.weight_levels[node.name], self.table.weight_scales[node.name]
         top = FP8_MAX if precision == "fp8" else rounding.TOP
         paired = self.scheme.bounded_pairs

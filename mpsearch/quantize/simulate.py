@@ -9,6 +9,7 @@ from mpsearch.graph import weights
 from mpsearch.graph.editor import Editor
 from mpsearch.quantize.capabilities import QuantizerConfig
 from mpsearch.quantize.context import QuantizationContext, QuantizationPoint
+from mpsearch.quantize.identity import identity
 
 OWNER = "rounding"
 GATES = "mpsearch_gates"
@@ -51,6 +52,8 @@ def add_rounding(
             matrix, bias = new.values, new.bias
             if pixels:  # back to weights for the picture as it comes, which needs no rounding
                 matrix, bias = matrix / pixels.stretch[:, None], bias - pixels.offset(matrix)
+            if point.name in context.scales.unfolded:
+                matrix = matrix + identity(matrix)
             values = switch(number, weights.from_matrix(original, matrix), original.inputs[1])
             node.inputs = [node.inputs[0], values, switch(number, bias, weights.bias(original))]
         elif not pixels:

@@ -19,6 +19,7 @@ STORED = (
     *("weight_levels", "weight_scales", "weight_noise"),
 )
 UNSTRETCHED = "~unstretched"  # after a layer's name: its entries for a picture that is rounded like any tensor
+UNFOLDED = "~unfolded"  # after a layer's name: its entries for the weights without the skip that is folded into them
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,20 @@ class CalibrationTable:
         """Such a layer's weight levels and input means are those of the stretched picture."""
         return Pixels(*self.pixel_grids[layer]) if layer in self.pixel_grids else None
 
-    def rounding_pixels(self) -> "CalibrationTable":
-        """The table for a model that does not restore its pictures."""
-        layers = {name for name in self.pixel_grids if name + UNSTRETCHED in self.weight_levels}
+    def swapped(self, suffix: str) -> tuple["CalibrationTable", frozenset[str]]:
+        """With the entries that end in this in their layers' places, and those layers."""
+        layers = frozenset(name for name in self.weight_levels if name + suffix in self.weight_levels)
         swapped = {
-            part: {name: entries[name + UNSTRETCHED if name in layers else name] for name in entries}
+            part: {name: entries[name + suffix if name in layers else name] for name in entries}
             for part in ("input_means", "weight_levels", "weight_scales", "weight_noise")
             for entries in [getattr(self, part)]
         }
-        return replace(self, pixel_grids={k: v for k, v in self.pixel_grids.items() if k not in layers}, **swapped)
+        return replace(self, **swapped), layers
+
+    def rounding_pixels(self) -> "CalibrationTable":
+        """The table for a model that does not restore its pictures."""
+        table, layers = self.swapped(UNSTRETCHED)
+        return replace(table, pixel_grids={k: v for k, v in self.pixel_grids.items() if k not in layers})
 
     @property
     def saturates(self) -> bool:

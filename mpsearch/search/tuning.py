@@ -17,7 +17,7 @@ from mpsearch.config.plan import Plan, describe
 from mpsearch.errors import BuildError
 from mpsearch.evaluate import jobs
 from mpsearch.evaluate.attribution import unit_named, units_of
-from mpsearch.evaluate.budget import Budget
+from mpsearch.evaluate.budget import MARGIN, Budget
 from mpsearch.evaluate.evaluator import CHECKPOINTS, Evaluator
 from mpsearch.evaluate.worker import EngineHandle
 from mpsearch.quantize.capabilities import ROUND_PIXELS
@@ -141,18 +141,20 @@ class _Tuner:
             worker.unload(challenger.number)
 
     def spare_noise(self, option: str, budget: Budget, images: Sequence[int]) -> None:
-        """Turns the option off if more of the gain over FP32 then fits the budget. A plan that takes n times the
-        budget is expected to keep 1/n of its gain."""
-        evaluator = self._evaluator
+        """Turns the option over if more of the gain over FP32 then fits the budget. A plan that takes n times the
+        budget is expected to keep 1/n of its gain. A CPU can spare the time for only a few images."""
+        evaluator, margin, clearly = self._evaluator, MARGIN, 1.0
+        if not evaluator.worker.provider.on_gpu:
+            images, margin, clearly = images[: CHECKPOINTS[0]], 0, CLEARLY_QUIETER
 
         def kept(engine: EngineHandle) -> float:
-            return 1 / max(1, budget.used(evaluator.loss(images, evaluator.records(engine, images)), margin=0))
+            return 1 / max(1, budget.used(evaluator.loss(images, evaluator.records(engine, images)), margin))
 
-        if (before := kept(self.current)) > 1 / CLEARLY_QUIETER:
+        if clearly * (before := kept(self.current)) >= 1:
             return
         context, challenger = self._turned([option])
         try:
-            if (after := kept(challenger)) > CLEARLY_QUIETER * before:
+            if (after := kept(challenger)) > clearly * before:
                 engines = [evaluator.baseline, self.current, challenger]
                 fp32, old, new = np.median(evaluator.worker.time(engines, evaluator.task.feed, ROUNDS), axis=1)
                 if (fp32 - new) * after > (fp32 - old) * before:
@@ -182,11 +184,12 @@ def tune_options(
     options = backend.options_for(context.network)
     later = [option for option in options if option in backend.only_in_fp16 and tuner.plan != floats]
     with closing(tuner):
-        tuner.tune([option for option in options if option not in later])
-        for option in backend.noisy if budget.latency_ms is None and tuner.plan.has_eight_bits else ():
-            if option in options and option in tuner.context.capabilities.options:
+        tuner.tune([option for option in options if option not in (*later, *backend.quiet)])
+        noise = {*backend.quiet, *tuner.context.capabilities.options.intersection(backend.noisy)}
+        for option in options if budget.latency_ms is None and tuner.plan.has_eight_bits else ():
+            if option in noise:
                 with suppress(BuildError):  # the plan's own trial reports it
-                    tuner.spare_noise(option, budget, images[: CHECKPOINTS[0]])
+                    tuner.spare_noise(option, budget, images)
     if floats and later:
         with closing(tuner := _Tuner(evaluator, tuner.context, floats)):
             tuner.tune(later)

@@ -23,7 +23,7 @@ from mpsearch.evaluate import choose, jobs
 from mpsearch.evaluate.attribution import attribute
 from mpsearch.evaluate.worker import DeviceWorker
 from mpsearch.quantize import calibration_cache
-from tests.graphs import random_graph
+from tests.graphs import folded_skips, random_graph
 from tests.support import CAMVID, GPU, WEAK, everywhere, laid_out, needs_rtx, parse, random_plan, spec_of
 
 NEAREST = Calibration(correct_weights=False)  # the same graph with other numbers, in half the time
@@ -69,6 +69,12 @@ def test_the_builder_accepts_real_models(builder, fixtures, name, settings):
 def test_the_builder_accepts_random_graphs(builder, seed):
     context, _ = laid_out(random_graph(seed), GPU)
     assert_builds(builder, context, [everywhere(context, "int8"), random_plan(context, seed)])
+
+
+@needs_rtx
+def test_the_builder_accepts_unfolded_skips(builder):
+    context, _ = laid_out(folded_skips(1), GPU)
+    assert_builds(builder, context.with_options(["unfold skips"]), [everywhere(context, "int8")])
 
 
 @needs_rtx

@@ -10,10 +10,11 @@ import yaml
 
 import mpsearch
 from mpsearch.errors import BuildError
-from mpsearch.evaluate.budget import Budget
+from mpsearch.evaluate.budget import Budget, Loss
 from mpsearch.evaluate.worker import EngineHandle
 from mpsearch.search.space import make_space
 from mpsearch.search.tuning import tune_options
+from tests.graphs import folded_skips
 from tests.support import WEAK, laid_out, parse
 
 BLOCKS = 24
@@ -38,8 +39,9 @@ def test_a_residual_stream_stays_in_floats_when_that_lets_more_layers_be_int8(bu
     assert result.best.within_budget and result.best.plan.counts()["int8"] >= BLOCKS
 
 
-def tuned_with(model, latency):
-    """The options of a search with slow builds, where `latency(nodes, in_int8)` is each engine's."""
+def tuned_with(model, latency, loss=None):
+    """The options of a search with slow builds, where `latency(nodes, in_int8)` is each engine's, and so is
+    `loss(nodes)`."""
     context, feed = laid_out(model, WEAK)
     backend = replace(WEAK.policy, slow_builds=True)
 
@@ -48,11 +50,18 @@ def tuned_with(model, latency):
 
     worker = SimpleNamespace(
         backend=backend,
+        provider=SimpleNamespace(on_gpu=True),
         build=lambda spec, label: EngineHandle(worker, 0, spec, label),
         time=lambda engines, _, rounds: np.array([[time(engine)] * rounds for engine in engines]),
         unload=lambda _: None,
     )
-    evaluator = SimpleNamespace(worker=worker, task=SimpleNamespace(feed=feed))
+    evaluator = SimpleNamespace(
+        worker=worker,
+        task=SimpleNamespace(feed=feed),
+        baseline=worker.build(backend.lower(context, dict.fromkeys(context.network.layers, "fp32")), "FP32"),
+        records=lambda engine, _: loss(onnx.load_from_string(engine.spec.model).graph.node),
+        loss=lambda _, value: Loss(value, 0, 0, 0.002, 100),
+    )
     return tune_options(evaluator, context, make_space(context, ["int8", "fp16"], {}), Budget(0.05), [], print)
 
 
@@ -85,3 +94,18 @@ def test_the_form_of_fp16_depthwise_layers_is_timed_whether_int8_wins_or_not(int
 
     model = parse("(float[1,16,8,8] x) => (float y)", "y = Conv<group=16>(x, w)", w=(16, 1, 5, 5))
     assert ("group large depthwise" in tuned_with(model, latency)) == (grouped_ms < 1)
+
+
+@pytest.mark.parametrize(
+    ("folded_loss", "unfolded_ms", "unfolds"),
+    [(0.04, 0.31, False), (0.049, 0.31, True), (0.06, 0.31, True), (0.06, 0.6, False)],
+)
+def test_skips_are_unfolded_only_where_the_budget_needs_it_and_it_is_worth_its_time(folded_loss, unfolded_ms, unfolds):
+    def has_adds(nodes):
+        return any(node.op_type == "Add" for node in nodes)
+
+    def latency(nodes, in_int8):
+        return (unfolded_ms if has_adds(nodes) else 0.3) if in_int8 else 1
+
+    options = tuned_with(folded_skips(1), latency, lambda nodes: folded_loss * (0.7 if has_adds(nodes) else 1))
+    assert ("unfold skips" in options) == unfolds

@@ -17,8 +17,9 @@ from mpsearch.config.plan import EIGHT_BIT, PRECISIONS, Precision
 from mpsearch.graph.editor import MARK, activations, is_float
 from mpsearch.graph.inputs import ModelInput
 from mpsearch.graph.weights import Kind, is_depthwise
-from mpsearch.quantize.capabilities import ROUND_DEPTHWISE, ROUND_PIXELS, QuantizerConfig
+from mpsearch.quantize.capabilities import ROUND_DEPTHWISE, ROUND_PIXELS, UNFOLD_SKIPS, QuantizerConfig
 from mpsearch.quantize.context import NEVER_FP16, Placement, QuantizationContext
+from mpsearch.quantize.identity import holds_skip
 from mpsearch.quantize.scales import moves_values
 
 METADATA = "mpsearch.layer_settings"  # a weakly typed plan is not in the graph, so the file carries it here
@@ -31,7 +32,8 @@ class QdqBackend(Backend):
     writer: ClassVar[type[FloatWriter]] = SignedWriter
     # The layers with weights that are told their precision. TensorRT 8 fails to build FP16 constraints beside Q/DQ.
     constrained: ClassVar[tuple[Precision, ...]] = ("fp32",)
-    off_by_default = frozenset({"global pool as window", "output resize by matmul", depthwise.LARGE})
+    off_by_default = frozenset({"global pool as window", "output resize by matmul", depthwise.LARGE, UNFOLD_SKIPS})
+    quiet = (UNFOLD_SKIPS,)
     only_in_fp16 = frozenset({depthwise.DILATED, depthwise.LARGE})
     options: ClassVar[Mapping[str, str]] = {
         ROUND_PIXELS: "Conv",
@@ -39,6 +41,7 @@ class QdqBackend(Backend):
         "int8 AveragePool": "AveragePool",
         "share rounding": "Conv",
         ROUND_DEPTHWISE: "Conv",
+        UNFOLD_SKIPS: "Conv",
         depthwise.DILATED: "Conv",
         depthwise.LARGE: "Conv",
         "argmax by planes": "ArgMax",
@@ -58,6 +61,8 @@ class QdqBackend(Backend):
     def concerns(self, option: str, node: gs.Node) -> bool:
         if option in (depthwise.DILATED, depthwise.LARGE):
             return depthwise.option_for(node) == option
+        if option == UNFOLD_SKIPS:
+            return holds_skip(node)
         return is_depthwise(node) if option == ROUND_DEPTHWISE else super().concerns(option, node)
 
     def propagates(self, context: QuantizationContext, node: gs.Node) -> bool:

@@ -1,7 +1,9 @@
 """TensorRT by the layer-level API: a precision for each layer, a range for each INT8 tensor, and float weights that
 lie on the builder's grid already."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ from mpsearch.backends.writer import FloatWriter
 from mpsearch.config.plan import PRECISIONS
 from mpsearch.graph import weights
 from mpsearch.graph.editor import MARK, activations
+from mpsearch.quantize.capabilities import UNFOLD_SKIPS
 from mpsearch.quantize.context import Placement, QuantizationContext, QuantizationPoint
 from mpsearch.quantize.rounding import TOP
 
@@ -43,6 +46,7 @@ class GriddedWriter(FloatWriter):
 class LayerApiBackend(QdqBackend):
     writer = GriddedWriter
     constrained = PRECISIONS
+    options: ClassVar[Mapping[str, str]] = {name: op for name, op in QdqBackend.options.items() if name != UNFOLD_SKIPS}
 
     def layer_settings(
         self, context: QuantizationContext, placement: Placement, model: onnx.ModelProto

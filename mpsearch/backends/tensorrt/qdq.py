@@ -55,3 +55,6 @@ class SignedWriter(FloatWriter):
                 node.attrs.setdefault("kernel_shape", list(node.inputs[1].shape[2:]))
             node.inputs[1] = self._pair(node.inputs[1].values.astype(dtype), scale, precision, **axis)
         super().write(node)
+        if precision and node.name in self.scales.unfolded:
+            rest, whole = self.editor.detach(node)
+            self.editor.op(node.name, "Add", rest, node.inputs[0], into=whole)
