@@ -136,6 +136,8 @@ def table(summary: Summary) -> list[list[str]]:
         if row and row.layers:
             ms, loss = row.latency_ms, row.miou_loss
             cell = "failed" if row.error else "unchecked" if loss is None else shown(loss)
+            if row.images and row.images != summary.best.images:
+                cell += f" on {row.images} images"
             ratio = f"{fp32 / ms:.2f}x" if ms and fp32 else "-"
             lines.append([name, f"{ms:.4g} ms" if ms else "-", ratio, cell, describe(row.layers)])
         elif fp32 is not None:
