@@ -28,7 +28,8 @@ from mpsearch.quantize.context import QuantizationContext
 logger = logging.getLogger(__name__)
 SAME = 1e-4  # the relative error within which a target's FP32 can stand for true FP32
 NOT_A_NUMBER = "its score is not a number; run.log has any error of the metric's"
-TRIAL_ROUNDS = 5
+TRIAL_ROUNDS, MOST_ROUNDS = 5, 20
+STEADY = 0.015  # the relative standard error of a median at which more rounds are not worth their time
 CHECKPOINTS = (12, 36, 80)  # after this many images, a plan whose fate is clear stops
 FOR_A_PASS = 36  # fewer images can miss what a plan is bad at
 
@@ -121,6 +122,17 @@ class Evaluator:
     def baseline_ms(self) -> float:
         return float(np.median(self.worker.time([self.baseline], self.task.feed, TRIAL_ROUNDS)))
 
+    def over_baseline(self, engine: EngineHandle, most_rounds: int) -> np.ndarray:
+        """Its time over FP32's in each round. There are more rounds while they disagree, as on a busy machine."""
+        ratios = np.empty(0)
+        while len(ratios) < most_rounds:
+            own, baseline = self.worker.time([engine, self.baseline], self.task.feed, TRIAL_ROUNDS)
+            ratios = np.append(ratios, own / baseline)
+            low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+            if (high - low) / np.sqrt(len(ratios)) <= STEADY * middle:
+                break
+        return ratios
+
     def measure(
         self,
         context: QuantizationContext,
@@ -132,7 +144,7 @@ class Evaluator:
     ) -> Measurement:
         """Latency is the ratio to FP32, round by round, times `baseline_ms`: the machine's drift cancels, and
         trials compare across hours and workers. With `finish`, a clear verdict ends the scoring only at the last
-        checkpoint."""
+        checkpoint, and the timing may take longer: every layer's predicted cost hangs on it."""
         with self.build(context, plan, f"a trial of {describe(plan.counts())}") as engine:
             kernels = engine.do(jobs.kernels, self.task.feed)
             evaluators = [self, *(self.ends[name] for name in self.task.resized_ends)]
@@ -152,6 +164,5 @@ class Evaluator:
                 hopeless = may_stop and budget.hopeless(loss)
                 if hopeless or budget.negligible(loss) or (may_stop and end >= FOR_A_PASS and budget.ample(loss)):
                     break
-            own, baseline = self.worker.time([engine, self.baseline], self.task.feed, TRIAL_ROUNDS)
-        latency = Latency.of(own / baseline * baseline_ms)
+            latency = Latency.of(self.over_baseline(engine, MOST_ROUNDS if finish else TRIAL_ROUNDS) * baseline_ms)
         return Measurement(latency, loss, attribute(kernels, context, latency.ms), hopeless and done < len(indices))
