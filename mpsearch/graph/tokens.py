@@ -61,8 +61,8 @@ def linear_as_conv(editor: Editor, node: gs.Node) -> bool:
 
 
 def patches_as_matmul(editor: Editor, node: gs.Node) -> bool:
-    """A convolution whose windows tile the image is a MatMul on each window's tokens. TensorRT 8.5 leaves a block of
-    attention unfused if it has a convolution in it."""
+    """A convolution whose windows tile the image is a MatMul on each window's tokens. TensorRT 8.5 was seen to
+    fuse only those blocks of attention that have no such convolution, which may be the cause."""
     if not (found := _between_turns(editor, node, "Conv", TO_IMAGE, TO_TOKENS)):
         return False
     layer, tokens = found

@@ -1,5 +1,5 @@
 """RepVGG and its kin fold a skip into a convolution. One weight of each channel is then several times the others, and
-leaves them few levels. Taken out again, the skip is an Add that TensorRT fuses with the layer."""
+leaves them few levels. Taken out again, the skip is a residual Add, in the form that TensorRT can fuse."""
 
 import numpy as np
 import onnx_graphsurgeon as gs
